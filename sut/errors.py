@@ -1,0 +1,18 @@
+"""The failures that are reported as one message, without a traceback."""
+
+import reprlib
+
+
+class UserError(Exception):
+    """A mistake in the command, the config or the input. The message says what to do."""
+
+
+class DivergedError(Exception):
+    """Training produced a loss or a gradient that is not finite."""
+
+
+def quote(text: str) -> str:
+    """The user's text, shortened, with control characters escaped."""
+    shorten = reprlib.Repr()
+    shorten.maxstring = 120
+    return shorten.repr(text)

@@ -1,0 +1,123 @@
+"""The accelerator back end: sort rows by expert, and give them to one grouped-matmul kernel."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from sut.kernels.grouping import sort_into_groups
+from sut.kernels.interface import ExpertWeights, keep_rows, merge_axes, split_axis
+from sut.kernels.reference import Reference
+from sut.kernels.tiled import Tiled, TileSizes
+
+# Applies expert 0 to the first `sizes[0]` rows, expert 1 to the next `sizes[1]`, and so on.
+# It must not use the rows past the last group, and may return anything for them.
+GroupedMatmul = Callable[
+    [Float[Array, "rows inputs"], ExpertWeights, Int[Array, " experts"]],
+    Float[Array, "rows outputs"],
+]
+
+# Each turn of a loop makes the host wait for the device, so only large tiles pay.
+ACCELERATOR_TILES = TileSizes(tokens=32768, expert=2048, sequence=32, attention=32768)
+
+
+class _Permutation(NamedTuple):
+    order: Int[Array, " pairs"]
+    place: Int[Array, "tokens k"]  # Where each pair stands in `order`.
+    live: Bool[Array, " tokens"]
+
+
+class Grouped(Tiled):
+    """Experts run for live tokens only. Other work is skipped once a batch exceeds one tile."""
+
+    def __init__(
+        self,
+        mask: Bool[Array, "batch length"],
+        matmul: GroupedMatmul,
+        sizes: TileSizes = ACCELERATOR_TILES,
+    ) -> None:
+        super().__init__(mask, sizes)
+        self.matmul = matmul
+
+    def map(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
+        if self.mask.size <= self.sizes.tokens:
+            return Reference(self.mask).map(function, *inputs)
+        return super().map(function, *inputs)
+
+    def map_sequences(
+        self, function: Callable[[Any, Any], Array], tokens: PyTree, sequences: PyTree
+    ) -> Array:
+        if self.mask.size <= self.sizes.attention:
+            return Reference(self.mask).map_sequences(function, tokens, sequences)
+        return super().map_sequences(function, tokens, sequences)
+
+    def _dispatch(
+        self,
+        function: Callable[..., Float[Array, "rows outputs"]],
+        layers: Sequence[ExpertWeights],
+        chosen: Int[Array, "batch length k"],
+        inputs: tuple[PyTree, ...],
+        summed: bool,
+    ) -> Float[Array, "batch length *k outputs"]:
+        experts = layers[0].kernel.shape[0]
+        group = jnp.where(self.mask[..., None], chosen, experts).ravel()
+        order, sizes = sort_into_groups(group, experts)
+        place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+        permutation = _Permutation(order, place.reshape(self.mask.size, -1), self.mask.ravel())
+
+        def linear(
+            layer: ExpertWeights,
+            x: Float[Array, "rows inputs"],
+            gate: Float[Array, " rows"] | None = None,
+        ) -> Float[Array, "rows outputs"]:
+            y = self.matmul(x, layer, sizes)
+            return y if gate is None else gate[:, None].astype(y.dtype) * y
+
+        rows = jax.tree.map(lambda x: _sort(x.shape[1], x, permutation), merge_axes(inputs, 2))
+        sorted_result = function(*[partial(linear, layer) for layer in layers], *rows)
+        result = _unsort(1 if summed else chosen.shape[2], sorted_result, permutation)
+        return split_axis(result[:, 0] if summed else result, self.mask.shape)
+
+
+def ragged_dot(
+    x: Float[Array, "rows inputs"], layer: ExpertWeights, sizes: Int[Array, " experts"]
+) -> Float[Array, "rows outputs"]:
+    """XLA's grouped matmul. On many devices it multiplies every row by every expert."""
+    member = jnp.arange(len(x)) < sizes.sum()
+    y = jax.lax.ragged_dot(keep_rows(member, x), layer.kernel, sizes)
+    if layer.bias is not None:
+        y += jnp.repeat(layer.bias, sizes, axis=0, total_repeat_length=len(x))
+    return keep_rows(member, y)
+
+
+# Sorting and unsorting are each other's gradient. Saying so keeps both passes free of scatters,
+# which are slow on accelerators and add in no fixed order. `copies` is k, or 1 where the pairs of
+# a token share one value.
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _sort(copies: int, x: Array, permutation: _Permutation) -> Array:
+    k = permutation.place.shape[1]
+    return merge_axes(x, 2)[permutation.order // (k // copies)]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _unsort(copies: int, rows: Array, permutation: _Permutation) -> Array:
+    pairs = keep_rows(permutation.live, rows[permutation.place])
+    return pairs.sum(1, keepdims=True) if copies == 1 else pairs
+
+
+def _sort_backward(copies: int, permutation: _Permutation, rows: Array) -> tuple[Array | None, None]:
+    if rows.dtype == jax.dtypes.float0:
+        return None, None
+    return _unsort(copies, rows, permutation), None
+
+
+_sort.defvjp(lambda copies, x, p: (_sort(copies, x, p), p), _sort_backward)
+_unsort.defvjp(
+    lambda copies, rows, p: (_unsort(copies, rows, p), p),
+    lambda copies, p, x: (_sort(copies, x, p), None),
+)

@@ -1,0 +1,14 @@
+"""The paper, one idea to a file. These are plain Flax NNX modules that need nothing else here."""
+
+from sut.model.attention import Attention, Memory
+from sut.model.block import Block
+from sut.model.feed_forward import FeedForward
+from sut.model.halting import HaltingHead, HaltingLoop, Looped, Step
+from sut.model.router import Router, Routing, Usage
+from sut.model.stack import Stack, StackOutput
+from sut.model.transformer import PADDING, ModelOutput, Symbols, Transformer
+
+__all__ = [
+    "PADDING", "Attention", "Block", "FeedForward", "HaltingHead", "HaltingLoop", "Looped", "Memory",
+    "ModelOutput", "Router", "Routing", "Stack", "StackOutput", "Step", "Symbols", "Transformer", "Usage",
+]

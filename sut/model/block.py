@@ -1,0 +1,88 @@
+"""One block: self-attention, cross-attention in a decoder, then feed-forward."""
+
+from collections.abc import Callable
+from functools import partial
+
+from flax import nnx
+from jaxtyping import Array, Float
+
+from sut.config import ModelConfig
+from sut.kernels import Live
+from sut.model.attention import Attention, Memory
+from sut.model.dropout import Key, dropout, row_keys, split
+from sut.model.feed_forward import FeedForward
+from sut.model.router import Routing, Usage
+
+States = Float[Array, "batch length width"]
+
+
+def layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(width, epsilon=1e-5, use_fast_variance=False, rngs=rngs)
+
+
+class Residual(nnx.Module):
+    """`norm(h + f(h))` after the sublayer, or `h + f(norm(h))` before it."""
+
+    def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
+        self.pre_norm = config.norm == "pre"
+        self.dropout = config.dropout
+        self.norm = layer_norm(config.width, rngs)
+
+    def enter(self, h: States, live: Live) -> States:
+        return live.map(self.norm, h) if self.pre_norm else h
+
+    def __call__(
+        self, sublayer: Callable[..., tuple[States, Routing]], h: States, live: Live, key: Key
+    ) -> tuple[States, Routing]:
+        sublayer_key, dropout_key = split(key, 2)
+        change, routing = sublayer(self.enter(h, live), live=live, key=sublayer_key)
+        keys = row_keys(dropout_key, self.dropout, h.shape[:2])
+        if self.pre_norm and keys is None:
+            return h + change, routing  # A bare sum is cheaper than gathering its live rows.
+        return live.map(self._add, h, change, keys), routing
+
+    def _add(
+        self, h: Float[Array, "rows width"], change: Float[Array, "rows width"], keys: Key
+    ) -> Float[Array, "rows width"]:
+        h += dropout(change, self.dropout, keys)
+        return h if self.pre_norm else self.norm(h)
+
+
+class Block(nnx.Module):
+    def __init__(
+        self, config: ModelConfig, *, causal: bool = False, cross: bool = False, rngs: nnx.Rngs
+    ) -> None:
+        attention = partial(Attention, config.width, config.attention, dropout=config.dropout, rngs=rngs)
+        self.self_attention = attention(causal=causal)
+        self.cross_attention = attention(relative=False) if cross else None
+        self.feed_forward = FeedForward(
+            config.width, config.feed_forward, dropout=config.dropout, rngs=rngs
+        )
+        self.residuals = nnx.Dict(
+            {name: Residual(config, rngs=rngs) for name in self._sublayers(None, None)}
+        )
+
+    def remember(self, s: States, live: Live) -> Memory:
+        """The self-attention keys and values of the live tokens of `s`."""
+        return self.self_attention.remember(self.residuals["self_attention"].enter(s, live), live)
+
+    def __call__(
+        self, h: States, own: Memory, source: Memory | None, live: Live, key: Key = None
+    ) -> tuple[States, dict[str, Usage]]:
+        """The new state of live tokens, and what each router did. Other rows are meaningless."""
+        usage = {}
+        sublayers = self._sublayers(own, source)
+        for (name, sublayer), part in zip(sublayers.items(), split(key, len(sublayers)), strict=True):
+            h, routing = self.residuals[name](sublayer, h, live, part)
+            if routing.usage is not None:
+                usage[name] = routing.usage
+        return h, usage
+
+    def _sublayers(
+        self, own: Memory | None, source: Memory | None
+    ) -> dict[str, Callable[..., tuple[States, Routing]]]:
+        sublayers: dict[str, Callable[..., tuple[States, Routing]]] = {}
+        sublayers["self_attention"] = partial(self.self_attention, memory=own)
+        if self.cross_attention is not None:
+            sublayers["cross_attention"] = partial(self.cross_attention, memory=source)
+        return sublayers | {"feed_forward": self.feed_forward}

@@ -1,0 +1,46 @@
+"""The mixture of feed-forward experts: `Σ_e g_e · (gelu(x U_e + u_e) V_e + v_e)`."""
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from sut.config import FeedForwardConfig
+from sut.kernels import Linear, Live
+from sut.model.dropout import Key, dropout, row_keys, split
+from sut.model.experts import ExpertLinear
+from sut.model.gelu import gelu
+from sut.model.router import Router, Routing
+
+
+class FeedForward(nnx.Module):
+    def __init__(
+        self, width: int, config: FeedForwardConfig, *, dropout: float = 0.0, rngs: nnx.Rngs
+    ) -> None:
+        self.dropout = dropout
+        self.router = Router(width, config, dropout=dropout, rngs=rngs)
+        self.up = ExpertLinear(config.experts, width, config.hidden, use_bias=True, rngs=rngs)
+        self.down = ExpertLinear(config.experts, config.hidden, width, use_bias=True, rngs=rngs)
+
+    def __call__(
+        self, x: Float[Array, "batch length width"], live: Live, key: Key = None
+    ) -> tuple[Float[Array, "batch length width"], Routing]:
+        router_key, dropout_key = split(key, 2)
+        routing = self.router(x, live, router_key)
+        return self.mix(x, routing, live, dropout_key), routing
+
+    @jax.named_scope("feed_forward")
+    def mix(
+        self, x: Float[Array, "batch length width"], routing: Routing, live: Live, key: Key = None
+    ) -> Float[Array, "batch length width"]:
+        """The gated sum of the experts that `routing` chose."""
+
+        def expert(
+            up: Linear, down: Linear, x: Float[Array, "rows width"], gate: Float[Array, " rows"], keys: Key
+        ) -> Float[Array, "rows width"]:
+            return down(dropout(gelu(up(x)), self.dropout, keys), gate)
+
+        layers = (self.up.weights, self.down.weights)
+        keys = row_keys(key, self.dropout, routing.chosen.shape)
+        return live.map_experts(
+            expert, layers, routing.chosen, x[:, :, None], routing.gates, keys, summed=True
+        )

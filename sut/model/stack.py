@@ -1,0 +1,118 @@
+"""An encoder or a decoder: one block in the halting loop, or a row of untied blocks."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from sut.config import ModelConfig
+from sut.kernels import Kernels, select_kernels
+from sut.model.attention import Memory
+from sut.model.block import Block, States, layer_norm
+from sut.model.dropout import Key, split
+from sut.model.halting import HaltingHead, HaltingLoop, Step
+from sut.model.router import Usage
+
+
+class StackOutput(NamedTuple):
+    states: States
+    mask: Bool[Array, "batch length"]
+    remaining: Float[Array, "steps batch length"]
+    depth: Int[Array, "batch length"]
+    usage: dict[str, Usage]  # By router, with a leading axis for the steps that it served.
+
+
+class Stack(nnx.Module):
+    """`causal` hides later tokens. `cross` adds attention to the output of another stack."""
+
+    def __init__(
+        self, config: ModelConfig, *, causal: bool = False, cross: bool = False, rngs: nnx.Rngs
+    ) -> None:
+        self.config = config
+        count = 1 if config.tied else config.steps
+        self.blocks = nnx.List(
+            [Block(config, causal=causal, cross=cross, rngs=rngs) for _ in range(count)]
+        )
+        head = HaltingHead(config.width, bias=config.halting_bias, rngs=rngs) if config.halting else None
+        self.loop = HaltingLoop(head)
+        self.final_norm = layer_norm(config.width, rngs) if config.norm == "pre" else None
+
+    def __call__(
+        self,
+        x: States,
+        mask: Bool[Array, "batch length"],
+        source: StackOutput | None = None,
+        *,
+        threshold: Float[Array, ""] | float | None = None,
+        key: Key = None,
+        kernels: Kernels | None = None,
+    ) -> StackOutput:
+        """`threshold` and `kernels` default to the config's. A `key` turns dropout on."""
+        kernels = kernels or select_kernels(self.config.kernels)
+        if self.config.tied:
+            threshold = self.config.threshold if threshold is None else threshold
+            output = self._run_tied(x, mask, source, threshold, key, kernels)
+        else:
+            output = self._run_untied(x, mask, source, key, kernels)
+        if self.final_norm is None:
+            return output
+        return output._replace(states=kernels(mask).map(self.final_norm, output.states))
+
+    def _run_tied(
+        self,
+        x: States,
+        mask: Bool[Array, "batch length"],
+        source: StackOutput | None,
+        threshold: Float[Array, ""] | float,
+        key: Key,
+        kernels: Kernels,
+    ) -> StackOutput:
+        block, attention = self.blocks[0], self.config.attention
+        source_memory = _remember_source(block, source, kernels)
+
+        def run_block(step: Step, memory: Memory) -> tuple[States, Memory, dict[str, Usage]]:
+            # A halted token's key and value are made once more, if anyone is left to read them.
+            stale = kernels(step.changed & step.live.mask.any(1, keepdims=True))
+            memory = stale.where(block.remember(step.s, stale), memory)
+            step_key = None if key is None else jax.random.fold_in(key, step.index)
+            h, usage = block(step.h, memory, source_memory, step.live, step_key)
+            return h, memory, usage
+
+        empty = jnp.zeros((*mask.shape, attention.heads, attention.head_dim), x.dtype)
+        looped = self.loop(
+            run_block,
+            x,
+            mask,
+            steps=self.config.steps,
+            threshold=threshold,
+            carry=Memory(empty, empty, mask),
+            kernels=kernels,
+        )
+        return StackOutput(looped.output, mask, looped.remaining, looped.depth, looped.records)
+
+    def _run_untied(
+        self,
+        x: States,
+        mask: Bool[Array, "batch length"],
+        source: StackOutput | None,
+        key: Key,
+        kernels: Kernels,
+    ) -> StackOutput:
+        live, steps, routers = kernels(mask), len(self.blocks), {}
+        for index, (block, part) in enumerate(zip(self.blocks, split(key, steps), strict=True)):
+            source_memory = _remember_source(block, source, kernels)
+            x, usage = block(x, block.remember(x, live), source_memory, live, part)
+            routers |= {f"{index}/{name}": router for name, router in usage.items()}
+        remaining = jnp.broadcast_to(mask.astype(float), (steps, *mask.shape))
+        usage = jax.tree.map(lambda u: u[None], routers)
+        return StackOutput(live.where(x, jnp.zeros_like(x)), mask, remaining, jnp.where(mask, steps, 0), usage)
+
+
+def _remember_source(block: Block, source: StackOutput | None, kernels: Kernels) -> Memory | None:
+    if block.cross_attention is None:
+        return None
+    if source is None:
+        raise ValueError("a stack with cross-attention needs the output of its source stack")
+    return block.cross_attention.remember(source.states, kernels(source.mask))

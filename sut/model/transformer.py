@@ -1,0 +1,90 @@
+"""The whole model, from token ids to logits."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from sut.config import ModelConfig
+from sut.model.block import States
+from sut.model.dropout import Key, dropout, row_keys, split
+from sut.model.stack import Stack, StackOutput
+
+Ids = Int[Array, "batch length"]
+PADDING = -1
+
+
+class Symbols(NamedTuple):
+    """The little that the model knows of a vocabulary."""
+
+    size: int
+    start: int = 0  # The decoder's first input.
+    separator: int | None = None  # Begins the second segment, for `segment_embedding`.
+    classes: int | None = None  # A classifier answers with one of the first this many ids.
+
+
+class ModelOutput(NamedTuple):
+    logits: Float[Array, "batch targets choices"]  # A classifier has one target.
+    stacks: dict[str, StackOutput]  # "encoder" and, if there is one, "decoder".
+
+
+class Transformer(nnx.Module):
+    """The SUT, the dense UT or the untied Transformer, as the config says."""
+
+    def __init__(self, config: ModelConfig, symbols: Symbols, *, rngs: nnx.Rngs) -> None:
+        if config.segment_embedding and symbols.separator is None:
+            raise ValueError("segment_embedding needs the id of a separator")
+        self.config = config
+        self.symbols = symbols
+        initialise = jax.nn.initializers.normal(config.width**-0.5)
+        self.embedding = nnx.Embed(symbols.size, config.width, embedding_init=initialise, rngs=rngs)
+        if config.segment_embedding:
+            self.segments = nnx.Embed(2, config.width, embedding_init=initialise, rngs=rngs)
+        self.encoder = Stack(config, rngs=rngs)
+        if config.layout == "classifier":
+            self.classifier = nnx.Linear(config.width, symbols.classes or symbols.size, rngs=rngs)
+        else:
+            self.decoder = Stack(config, causal=True, cross=True, rngs=rngs)
+
+    def __call__(
+        self,
+        source: Ids,
+        target: Ids | None = None,
+        *,
+        threshold: Float[Array, ""] | float | None = None,
+        key: Key = None,
+    ) -> ModelOutput:
+        """Logits for each target token given those before it. Rows are padded with `PADDING`.
+
+        A classifier reads its answer at the first source token, and needs no `target`.
+        """
+        source_key, encoder_key, target_key, decoder_key = split(key, 4)
+        x = self._embed(source, source_key)
+        encoded = self.encoder(x, source != PADDING, threshold=threshold, key=encoder_key)
+        if self.config.layout == "classifier":
+            return ModelOutput(self.classifier(encoded.states[:, :1]), {"encoder": encoded})
+        if target is None:
+            raise ValueError("an encoder-decoder needs a target")
+        previous = jnp.roll(target, 1, axis=1).at[:, 0].set(self.symbols.start)
+        y = self._embed(previous, target_key)
+        decoded = self.decoder(y, target != PADDING, encoded, threshold=threshold, key=decoder_key)
+        logits = self.embedding.attend(decoded.states)
+        return ModelOutput(logits, {"encoder": encoded, "decoder": decoded})
+
+    def _embed(self, ids: Ids, key: Key) -> States:
+        x = self.embedding(jnp.maximum(ids, 0))
+        if self.config.segment_embedding:
+            second: Bool[Array, "batch length"] = jnp.cumsum(ids == self.symbols.separator, 1) > 0
+            x += self.segments(second.astype(int))
+        x *= self.config.width**0.5
+        if self.config.absolute_positions:
+            x += _sinusoids(ids.shape[1], self.config.width)[None]
+        return dropout(x, self.config.dropout, row_keys(key, self.config.dropout, ids.shape))
+
+
+def _sinusoids(length: int, width: int) -> Float[Array, "length width"]:
+    frequency = 10_000 ** -(jnp.arange(0, width, 2, dtype=float) / width)
+    angle = jnp.outer(jnp.arange(length, dtype=float), frequency)
+    return jnp.stack([jnp.sin(angle), jnp.cos(angle)], axis=-1).reshape(length, -1)[:, :width]
