@@ -76,6 +76,7 @@ class DataConfig(Section):
     max_length: Annotated[int, Field(gt=0, le=8192)] = 512
     generated_pairs: Annotated[int, Field(ge=1000, le=10_000_000)] = 500_000
     seed: Seed = 0
+    generated_tests: PositiveInt | None = None
     augment: bool = False
 
 
@@ -107,6 +108,7 @@ class TrainConfig(Section):
     curriculum: NonNegativeInt = 0
     log_every: PositiveInt = 100
     validate_every: PositiveInt = 1000
+    validation_examples: PositiveInt | None = None
     checkpoint_every: PositiveInt = 1000
 
 

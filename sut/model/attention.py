@@ -11,6 +11,7 @@ from sut.config import AttentionConfig
 from sut.kernels import Live
 from sut.model.dropout import Key, dropout, row_keys, split
 from sut.model.experts import ExpertLinear
+from sut.model.relative import relative_scores
 from sut.model.router import Router, Routing
 
 
@@ -85,11 +86,13 @@ class Attention(nnx.Module):
     def _attend(self, queries: _Queries, memory: Memory) -> Float[Array, "groups rows k inner"]:
         """Axes: group, query position i, expert slot k, head, head dimension, key position j."""
         q = queries.vectors * self.config.head_dim**-0.5
-        offset = jnp.arange(memory.mask.shape[1])[None, None] - queries.position[..., None]
+        positions = memory.mask.shape[1]
         scores = jnp.einsum("gikhd,gjhd->ghikj", q, memory.keys)
         if self.relative is not None:
-            scores += _relative_scores(q, self.relative[...], offset)
-        visible = memory.mask[:, None] & (offset <= 0) if self.causal else memory.mask[:, None]
+            scores += relative_scores(q, self.relative[...], queries.position, positions)
+        visible = memory.mask[:, None]
+        if self.causal:
+            visible &= jnp.arange(positions)[None, None] <= queries.position[..., None]
         weights = jax.nn.softmax(jnp.where(visible[:, None, :, None], scores, -1e30))
         if queries.dropout_keys is not None:
             weights = dropout(weights.swapaxes(1, 2), self.dropout, queries.dropout_keys).swapaxes(1, 2)
@@ -98,17 +101,3 @@ class Attention(nnx.Module):
 
     def _split_heads(self, x: Float[Array, "... inner"]) -> Float[Array, "... heads head_dim"]:
         return x.reshape(*x.shape[:-1], self.config.heads, self.config.head_dim)
-
-
-def _relative_scores(
-    q: Float[Array, "groups rows k heads head_dim"],
-    table: Float[Array, "heads head_dim offsets"],
-    offset: Int[Array, "groups rows positions"],
-) -> Float[Array, "groups heads rows k positions"]:
-    """`q · table[h, :, clip(j − i, −W, W) + W]`."""
-    window = table.shape[2] // 2
-    reach = min(window, offset.shape[2] - 1)
-    by_offset = jnp.einsum("gikhd,hdr->gihkr", q, table[..., window - reach : window + reach + 1])
-    # A product with one-hot rows, because the gradient of a gather is a slow scatter.
-    choice = jax.nn.one_hot(jnp.clip(offset, -reach, reach) + reach, 2 * reach + 1, dtype=q.dtype)
-    return jnp.einsum("gihkr,gijr->ghikj", by_offset, choice)

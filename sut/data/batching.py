@@ -1,0 +1,121 @@
+"""Batches by token count, in a few shapes so that little is compiled."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from sut.config import TrainConfig
+from sut.data.examples import Examples, Indices
+from sut.errors import UserError
+
+SHORTEST_INFERENCE_LENGTH = 32
+CURRICULUM_START = 0.05  # The share of the examples, shortest first, that a curriculum opens with.
+_EPOCH_STREAM, _CURRICULUM_STREAM, _AUGMENT_STREAM = range(3)
+
+
+class Batch(NamedTuple):
+    source: Int[np.ndarray, "batch source_length"]
+    target: Int[np.ndarray, "batch target_length"]
+
+
+class _Bucket(NamedTuple):
+    members: Indices  # Shortest first.
+    rows: int
+    source_length: int
+    target_length: int
+
+
+class TrainingBatches:
+    """The batch of each update is a function of the seed and the update's number alone."""
+
+    def __init__(self, examples: Examples, config: TrainConfig) -> None:
+        self.examples = examples
+        self.config = config
+        lengths = examples.lengths
+        if lengths.max() > config.batch_tokens:
+            raise UserError(
+                f"train.batch_tokens={config.batch_tokens} cannot hold the longest training "
+                f"example. Raise it to at least {lengths.max()}."
+            )
+        # Ties are shuffled, so that a curriculum does not follow the order of the files.
+        order = np.lexsort((np.random.default_rng(0).random(len(lengths)), lengths))
+        limits = bucket_limits(lengths, config.buckets)
+        ends = np.searchsorted(lengths[order], limits, side="right")
+        self.buckets = [
+            _Bucket(
+                members,
+                config.batch_tokens // limit,
+                int(examples.source.lengths[members].max()),
+                int(examples.target.lengths[members].max()),
+            )
+            for members, limit in zip(np.split(order, ends[:-1]), limits, strict=True)
+        ]
+        self.per_epoch = sum(-(-len(bucket.members) // bucket.rows) for bucket in self.buckets)
+        self._epoch = lru_cache(maxsize=1)(self._shuffle_epoch)
+
+    def __getitem__(self, update: int) -> Batch:
+        """The batch that follows `update` finished updates."""
+        if update < self.config.curriculum:
+            bucket, members = self._draw_short(update)
+        else:
+            epoch, place = divmod(update - self.config.curriculum, self.per_epoch)
+            bucket, members = self._epoch(epoch)[place]
+        chosen = self.examples.select(members)
+        return Batch(
+            chosen.source.padded(bucket.rows, bucket.source_length),
+            chosen.target.padded(bucket.rows, bucket.target_length),
+        )
+
+    def augmentation_rng(self, update: int) -> np.random.Generator:
+        return self._rng(_AUGMENT_STREAM, update)
+
+    def _rng(self, stream: int, number: int) -> np.random.Generator:
+        return np.random.default_rng([self.config.seed, stream, number])
+
+    def _shuffle_epoch(self, epoch: int) -> list[tuple[_Bucket, Indices]]:
+        rng = self._rng(_EPOCH_STREAM, epoch)
+        batches = []
+        for bucket in self.buckets:
+            # Equal parts, because a last batch of one or two examples would jolt the weights.
+            parts = -(-len(bucket.members) // bucket.rows)
+            batches += [(bucket, part) for part in np.array_split(rng.permutation(bucket.members), parts)]
+        return [batches[i] for i in rng.permutation(len(batches))]
+
+    def _draw_short(self, update: int) -> tuple[_Bucket, Indices]:
+        """Sample from the shortest examples, whose share grows linearly to all of them."""
+        rng = self._rng(_CURRICULUM_STREAM, update)
+        share = CURRICULUM_START + (1 - CURRICULUM_START) * update / self.config.curriculum
+        sizes = np.array([len(bucket.members) for bucket in self.buckets])
+        allowed = np.clip(int(np.ceil(share * sizes.sum())) - (sizes.cumsum() - sizes), 0, sizes)
+        batches = allowed / np.array([bucket.rows for bucket in self.buckets])
+        which = rng.choice(len(sizes), p=batches / batches.sum())
+        bucket, count = self.buckets[which], allowed[which]
+        return bucket, bucket.members[rng.choice(count, min(bucket.rows, count), replace=False)]
+
+
+def bucket_limits(lengths: Int[np.ndarray, " examples"], buckets: int) -> list[int]:
+    """Up to `buckets` longest lengths, each placed in turn where it saves the most padding."""
+    distinct, counts = np.unique(lengths, return_counts=True)
+    limits = [int(distinct[-1])]
+
+    def padded_tokens(extra: int) -> int:
+        trial = np.sort([*limits, extra])
+        return int(counts @ trial[np.searchsorted(trial, distinct)])
+
+    while len(limits) < min(buckets, len(distinct)):
+        limits.append(min((int(n) for n in distinct if n not in limits), key=padded_tokens))
+    return sorted(limits)
+
+
+def inference_batches(
+    lengths: Int[np.ndarray, " examples"], batch_tokens: int
+) -> Iterator[tuple[Indices, int, int]]:
+    """The members, rows and length of each batch. Lengths are powers of two."""
+    padded = 2 ** np.ceil(np.log2(np.maximum(lengths, SHORTEST_INFERENCE_LENGTH))).astype(int)
+    for length in np.unique(padded).tolist():
+        members, rows = np.flatnonzero(padded == length), max(1, batch_tokens // length)
+        for start in range(0, len(members), rows):
+            yield members[start : start + rows], rows, length

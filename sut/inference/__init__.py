@@ -1,0 +1,1 @@
+"""Running a trained model: answers, scores and their cost."""

@@ -1,0 +1,62 @@
+"""Where pairs come from: the published files or the generator, both by operator count."""
+
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from sut.config import DataConfig
+from sut.data.text import read_text
+from sut.errors import UserError, quote
+from sut.tasks.logic.formulas import LABELS, Pair, parse, split_fields
+from sut.tasks.logic.generator import generate_pairs
+
+MOST_OPERATORS = 12  # The last file also holds the pairs with more.
+TEST_PERCENT = 15
+
+
+class PublishedFiles:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._parse = lru_cache(maxsize=2**16)(parse)  # Short formulas recur very often.
+
+    def pairs(self, part: str, operators: int) -> list[Pair]:
+        """The pairs of the file `train3`, say, or `test12`."""
+        path = self.folder / f"{part}{operators}"
+        if not path.is_file():
+            missing = path if self.folder.is_dir() else self.folder
+            raise UserError(
+                f"cannot find {quote(str(missing))}. Set data.path to the folder that holds "
+                "train0 to train6 and test0 to test12, or leave it unset for generated data."
+            )
+        pairs = []
+        for number, line in enumerate(read_text(path).split("\n"), start=1):
+            try:
+                if fields := split_fields(line):
+                    pairs.append(self._read_pair(fields, line))
+            except UserError as error:
+                raise UserError(f"{path}, line {number}: {error}") from error
+        return pairs
+
+    def _read_pair(self, fields: list[str], line: str) -> Pair:
+        if len(fields) != 3 or fields[0].lower() not in LABELS:
+            raise UserError(
+                f"{quote(line)} is not a label ({' '.join(LABELS)}) and two formulas with tabs "
+                "between them. Correct the line, or remove it if it is a title or a header."
+            )
+        return Pair(fields[0].lower(), self._parse(fields[1]), self._parse(fields[2]))
+
+
+class GeneratedFiles:
+    def __init__(self, config: DataConfig) -> None:
+        self.config = config
+
+    def pairs(self, part: str, operators: int) -> list[Pair]:
+        pairs = self._by_operators[operators]
+        tests = len(pairs) * TEST_PERCENT // 100
+        return pairs[tests:] if part == "train" else pairs[:tests][: self.config.generated_tests]
+
+    @cached_property
+    def _by_operators(self) -> list[list[Pair]]:
+        groups: list[list[Pair]] = [[] for _ in range(MOST_OPERATORS + 1)]
+        for pair in generate_pairs(self.config.generated_pairs, self.config.seed):
+            groups[min(pair.operators, MOST_OPERATORS)].append(pair)
+        return groups

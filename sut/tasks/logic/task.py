@@ -1,0 +1,127 @@
+"""The logic task: splits, token ids, augmentation and accuracy."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from sut.config import Config
+from sut.data.batching import Batch
+from sut.data.examples import Examples, Sequences
+from sut.errors import UserError, quote
+from sut.model import PADDING, Symbols
+from sut.tasks.logic.formulas import LABELS, OPERATORS, VARIABLES, Pair, parse, split_fields
+from sut.tasks.logic.sources import MOST_OPERATORS, GeneratedFiles, PublishedFiles
+
+# Stored runs depend on this order. Labels come first, so a label's id is also its class.
+TOKENS = (*LABELS, "<start>", "<sep>", "(", ")", *OPERATORS, *VARIABLES)
+IDS = {token: number for number, token in enumerate(TOKENS)}
+MOST_TRAINING_OPERATORS = 6
+VALIDATE_ONE_IN = 10
+HELD_OUT = {
+    None: (),
+    "A": ("( and ( not a ) )",),
+    "B": ("( and ( not ",),
+    "C": ("( and ( not ", "( or ( not "),
+}
+
+
+class LogicTask:
+    metric = "accuracy"
+    target_length = 1
+    symbols = Symbols(len(TOKENS), IDS["<start>"], IDS["<sep>"], classes=len(LABELS))
+
+    def __init__(self, config: Config) -> None:
+        self.config = data = config.data
+        self.files = GeneratedFiles(data) if data.path is None else PublishedFiles(Path(data.path))
+        # A classifier reads its answer at the first token, so that one carries no content.
+        self.opening = [IDS["<start>"]] if config.model.layout == "classifier" else []
+        counts = range(MOST_TRAINING_OPERATORS + 1 if data.split else 0, MOST_OPERATORS + 1)
+        self._test_files = {f"test{n}": range(n, n + 1) for n in counts}
+        if data.split:
+            self._test_files["test"] = counts
+        self.test_splits = {name: _describe(files) for name, files in self._test_files.items()}
+
+    def examples(self, split: str) -> Examples:
+        pairs = self.pairs(split)
+        sources = [self._ids(pair.left.text, pair.right.text) for pair in pairs]
+        for pair, source in zip(pairs, sources, strict=True):
+            if len(source) > self.config.max_length:
+                raise UserError(f"split {split}: {self._too_long(pair.left.text, len(source))}")
+        return Examples(Sequences.of(sources), Sequences.of([[IDS[pair.label]] for pair in pairs]))
+
+    def pairs(self, split: str) -> list[Pair]:
+        if split in ("train", "valid"):
+            numbered = enumerate(self._short_pairs, start=1)
+            return [p for n, p in numbered if (n % VALIDATE_ONE_IN == 0) == (split == "valid")]
+        pairs = [pair for n in self._test_files[split] for pair in self.files.pairs("test", n)]
+        return [pair for pair in pairs if self._is_held_out(pair)] if self.config.split else pairs
+
+    def augment(self, batch: Batch, rng: np.random.Generator) -> Batch:
+        """Rename the variables, and swap the two formulas half of the time."""
+        if not self.config.augment:
+            return batch
+        source, target = _swap_sides(batch, len(self.opening), rng)
+        names = np.tile(np.arange(len(TOKENS), dtype=np.int32), (len(source), 1))
+        # Split A holds out a pattern with `a` in it, which renaming `a` would let in.
+        first = IDS["b" if self.config.split == "A" else "a"]
+        names[:, first:] = rng.permuted(names[:, first:], axis=1)
+        renamed = np.take_along_axis(names, source, axis=1)
+        return Batch(np.where(source == PADDING, source, renamed), target)
+
+    def encode(self, line: str) -> list[int]:
+        fields = split_fields(line)
+        if len(fields) != 2:
+            raise UserError(f"{quote(line)} is not two formulas. Write lhs, a tab, then rhs.")
+        ids = self._ids(parse(fields[0]).text, parse(fields[1]).text)
+        if len(ids) > self.config.max_length:
+            raise UserError(self._too_long(line, len(ids)))
+        return ids
+
+    def spell(self, ids: Sequence[int]) -> list[str]:
+        return [TOKENS[number] for number in ids]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(self.spell(ids))
+
+    def score(self, answers: Sequence[Sequence[int]], examples: Examples) -> float:
+        return float(np.mean(np.array(answers) == examples.target.padded(len(examples), 1)))
+
+    @cached_property
+    def _short_pairs(self) -> list[Pair]:
+        files = (self.files.pairs("train", n) for n in range(MOST_TRAINING_OPERATORS + 1))
+        return [pair for pairs in files for pair in pairs if not self._is_held_out(pair)]
+
+    def _is_held_out(self, pair: Pair) -> bool:
+        return any(p in pair.left.text or p in pair.right.text for p in HELD_OUT[self.config.split])
+
+    def _ids(self, left: str, right: str) -> list[int]:
+        return self.opening + [IDS[token] for token in f"{left} <sep> {right}".split()]
+
+    def _too_long(self, text: str, length: int) -> str:
+        return (
+            f"the pair that begins {quote(text[:40])} has {length} tokens, more than "
+            f"data.max_length={self.config.max_length}. Shorten it or raise that limit."
+        )
+
+
+def _swap_sides(batch: Batch, opening: int, rng: np.random.Generator) -> Batch:
+    source, target = batch
+    length = (source != PADDING).sum(1, keepdims=True)
+    separator = (source == IDS["<sep>"]).argmax(1, keepdims=True)
+    swap = rng.random((len(source), 1)) < 0.5
+    place = np.arange(source.shape[1])[None]
+    new_separator = opening + length - separator - 1
+    origin = np.select(
+        [~swap | (place < opening) | (place >= length), place < new_separator, place == new_separator],
+        [place, place - opening + separator + 1, separator],
+        place - new_separator - 1 + opening,
+    )
+    mirrored = np.select([target == IDS["<"], target == IDS[">"]], [IDS[">"], IDS["<"]], target)
+    return Batch(np.take_along_axis(source, origin, axis=1), np.where(swap, mirrored, target))
+
+
+def _describe(files: range) -> str:
+    count = f"{files[0]}+" if files[-1] == MOST_OPERATORS else str(files[0])
+    return f"{count} operator{'' if count == '1' else 's'}"

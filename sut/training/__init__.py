@@ -1,0 +1,1 @@
+"""Losses, the update, and the loop that runs, logs and saves it."""
