@@ -1,8 +1,10 @@
 """Every setting, with its default and its limits. `docs/configuration.md` explains them."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -15,6 +17,8 @@ from pydantic import (
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+# A run stores its config, and must find its data from any folder.
+AbsolutePath = Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().resolve()))]
 
 
 class Section(BaseModel):
@@ -71,7 +75,7 @@ class ModelConfig(Section):
 
 class DataConfig(Section):
     task: Literal["logic"] = "logic"
-    path: str | None = None
+    path: AbsolutePath | None = None
     split: Literal["A", "B", "C"] | None = None
     max_length: Annotated[int, Field(gt=0, le=8192)] = 512
     generated_pairs: Annotated[int, Field(ge=1000, le=10_000_000)] = 500_000

@@ -8,7 +8,15 @@ class UserError(Exception):
 
 
 class DivergedError(Exception):
-    """Training produced a loss or a gradient that is not finite."""
+    """Training produced a loss, a gradient or a weight that is not finite."""
+
+
+class StoppedError(Exception):
+    """A signal ended training early, after the run was saved."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
 
 
 def quote(text: str) -> str:

@@ -54,12 +54,12 @@ class Router(nnx.Module):
         self, x: Float[Array, "rows width"], keys: Key, noise: Float[Array, "rows experts"] | None
     ) -> tuple[Int[Array, "rows k"], Float[Array, "rows k"], Usage]:
         hidden = dropout(jnp.tanh(self.hidden(x)), self.dropout, keys)
-        log_p = jax.nn.log_softmax(self.out(hidden))
+        log_p = jax.nn.log_softmax(self.out(hidden).astype(float))
         chosen = _choose(jax.lax.stop_gradient(log_p), self.config.top_k, noise)
         is_chosen = jax.nn.one_hot(chosen, self.config.experts)
         gates = jax.nn.softmax((is_chosen * log_p[:, None]).sum(-1))
         p = jnp.exp(log_p)
-        return chosen, gates, Usage(jnp.ones(len(x)), p, -(p * log_p).sum(-1), is_chosen.sum(1))
+        return chosen, gates.astype(x.dtype), Usage(jnp.ones(len(x)), p, -(p * log_p).sum(-1), is_chosen.sum(1))
 
 
 def _choose(

@@ -50,9 +50,11 @@ class Updater:
     def _update(self, state: TrainState, batch: Batch, done: Int[Array, ""]) -> tuple[TrainState, Tallies]:
         gradients, tallies = jax.grad(self.loss, has_aux=True)(state.weights, batch, done)
         changes, optimizer = self.optimizer.update(gradients, state.optimizer, state.weights)
+        weights = optax.apply_updates(state.weights, changes)
+        tallies["weight_norm"] = optax.tree.norm(weights)
         tallies["gradient_norm"] = optax.tree.norm(gradients)
         tallies["learning_rate"] = learning_rate(self.config.optimizer, self.config.train.updates, done)
-        return TrainState(optax.apply_updates(state.weights, changes), optimizer), tallies
+        return TrainState(weights, optimizer), tallies
 
     def _key(self, number: Int[Array, ""] | int) -> Key:
         return jax.random.fold_in(jax.random.key(self.config.train.seed), number)

@@ -1,0 +1,92 @@
+"""The `sut` command line. JAX is imported only once the arguments have been accepted."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from sut import __version__
+from sut.errors import DivergedError, StoppedError, UserError
+
+SIGNAL_STATUS = 128  # Shells report a signal as this plus its number.
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = _parse(argv)
+        from sut import commands
+
+        getattr(commands, arguments.function)(arguments)
+    except UserError as error:
+        return _report(f"error: {error}", 2)
+    except DivergedError as error:
+        return _report(f"error: {error}", 1)
+    except StoppedError as error:
+        return _report(str(error), SIGNAL_STATUS + error.signal)
+    except KeyboardInterrupt:
+        return _report("interrupted", SIGNAL_STATUS + signal.SIGINT)
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0
+
+
+def _report(message: str, status: int) -> int:
+    print(f"sut: {message}", file=sys.stderr)
+    return status
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _build_parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # argparse leaves behind the settings that follow an option.
+    if unknown := [word for word in rest if word.startswith("-")]:
+        parser.error(f"unknown option {unknown[0]!r}")
+    arguments.overrides = [*arguments.overrides, *rest]
+    return arguments
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="sut", description="Train and study the Sparse Universal Transformer.")
+    parser.add_argument("--version", action="version", version=f"sut {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    subjects = {
+        "config": "a preset, such as logic-quick or logic, or the path of a YAML file",
+        "run": "the folder that `sut train` wrote",
+    }
+
+    def add(name: str, function: str, subject: str, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(function=function)
+        command.add_argument(subject, metavar=subject.upper(), help=subjects[subject])
+        command.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="config settings")
+        command.add_argument("--json", action="store_true", help="print results as JSON")
+        return command
+
+    train = add("train", "train", "config", "Train, or resume training, then print the test scores.")
+    train.add_argument("--out", metavar="RUN", help="the run's folder (default: runs/CONFIG)")
+    evaluate = add("eval", "evaluate", "run", "Print each split's score, with depth, MACs and time.")
+    evaluate.add_argument(
+        "--split", action="append", default=[], metavar="NAME", help="only this split; can be repeated"
+    )
+    add("predict", "predict", "run", "Answer each line of stdin. A logic input is lhs TAB rhs.")
+    info = add("info", "info", "config", "Print parameters, MACs and memory, without data or weights.")
+    for side in ("source", "target"):
+        info.add_argument(
+            f"--{side}-length", type=_length, default=10, metavar="N", help="in tokens (default: 10)"
+        )
+    return parser
+
+
+def _length(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= 100_000:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 100000")
+    return int(text)

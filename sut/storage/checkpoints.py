@@ -1,0 +1,57 @@
+"""Orbax checkpoints: the latest, and the best on validation data.
+
+Orbax renames a checkpoint into place once it is whole. The latest one names the best, and nothing
+else is ever read, so a kill while saving or deleting cannot harm a run.
+"""
+
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jaxtyping import PyTree
+from orbax.checkpoint import v1 as ocp
+
+from sut.errors import UserError
+
+
+@dataclass
+class Progress:
+    """What a run needs to go on, apart from its arrays."""
+
+    data_fingerprint: str
+    update: int = 0
+    best_update: int | None = None
+    best_scores: list[float] = field(default_factory=list)  # Compared in order; higher is better.
+    window: dict[str, Any] = field(default_factory=dict)  # Tallies that are not yet logged.
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def latest(self) -> Progress | None:
+        updates = [int(path.name) for path in self.folder.glob("*") if path.name.isdecimal()]
+        return Progress(**self.load(max(updates), progress=None)["progress"]) if updates else None
+
+    def load(self, update: int, **shapes: PyTree) -> dict[str, Any]:
+        """The named parts, on this machine's default device wherever they were saved."""
+        path = self.folder / str(update)
+        try:
+            return ocp.load_checkpointables(path, shapes)
+        except Exception as error:  # Orbax and TensorStore raise many kinds.
+            cause = str(error).partition("\n")[0][:200]
+            raise UserError(
+                f"cannot read the checkpoint {path} ({cause}). If it is damaged, restore it from a "
+                "copy, or move it away to go back to the one before."
+            ) from error
+
+    def save(self, progress: Progress, **arrays: PyTree) -> None:
+        ocp.save_checkpointables(self.folder / str(progress.update), {**arrays, "progress": asdict(progress)})
+        self.tidy(progress)
+
+    def tidy(self, progress: Progress) -> None:
+        """Delete older checkpoints, and whatever an interrupted save left."""
+        for path in self.folder.glob("[0-9]*"):
+            if path.name not in (str(progress.update), str(progress.best_update)):
+                shutil.rmtree(path)

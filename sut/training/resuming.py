@@ -1,0 +1,36 @@
+"""Deciding whether a config may continue the run that is already in a folder."""
+
+from sut.config import Config
+from sut.config_files import differences
+from sut.errors import UserError
+from sut.storage.checkpoints import Progress
+from sut.storage.run_folder import RunFolder
+
+_FIXED = ("model.", "data.", "optimizer.name", "train.seed")
+# The data may move, since its fingerprint is checked. The others change no result.
+_FREE = ("model.kernels", "data.path", "data.max_length", "data.generated_tests")
+
+
+def check_same_run(run: RunFolder, config: Config, progress: Progress) -> list[str]:
+    """Refuses another model or task. Returns the changes that are allowed, in words."""
+    changes = differences(run.read_config(), config)
+    for key, (old, new) in changes.items():
+        if key.startswith(_FIXED) and key not in _FREE:
+            raise UserError(
+                f"{run.path} holds a different run: its {key} is {old}, not {new}. "
+                f"Choose another --out, or resume with `sut train {run.config}`."
+            )
+    if config.train.updates < progress.update:
+        raise UserError(
+            f"{run.path} has already had {progress.update} updates, more than "
+            f"train.updates={config.train.updates}. Raise that, or choose another --out."
+        )
+    return [f"{key} changes from {old} to {new}" for key, (old, new) in changes.items()]
+
+
+def check_same_data(run: RunFolder, progress: Progress, fingerprint: str) -> None:
+    if fingerprint != progress.data_fingerprint:
+        raise UserError(
+            f"{run.path} was trained on different data. "
+            "Set data.path as it was, or choose another --out."
+        )
