@@ -54,7 +54,7 @@ def _backward(
     dy: Float[Array, "rows outputs"],
 ) -> tuple[Float[Array, "rows inputs"], ExpertWeights, None]:
     x, layer, sizes = saved
-    d_kernel, d_bias = _weight_gradients(blocks, x, dy, sizes)
+    d_kernel, d_bias = _weight_gradients(blocks, x, dy, sizes, layer.bias is not None)
     d_layer = ExpertWeights(d_kernel, None if layer.bias is None else d_bias)
     return _multiply(blocks, dy, layer.kernel, None, sizes), d_layer, None
 
@@ -106,6 +106,7 @@ def _weight_gradients(
     x: Float[Array, "rows inputs"],
     dy: Float[Array, "rows outputs"],
     sizes: Int[Array, " experts"],
+    bias: bool = True,
 ) -> tuple[Float[Array, "experts inputs outputs"], Float[Array, "experts outputs"]]:
     experts, inputs, outputs = len(sizes), x.shape[1], dy.shape[1]
     rows, columns = _fit(blocks.rows, inputs), _fit(blocks.columns, outputs)
@@ -125,16 +126,16 @@ def _weight_gradients(
         def add_terms(i: Int[Array, ""], totals: tuple[Array, Array]) -> tuple[Array, Array]:
             term = _span(first + i * blocks.depth, blocks.depth, last)
             right = _load(dy, term, column)
-            return totals[0] + _dot(_load(x, term, row), right, 0), totals[1] + right
+            return totals[0] + _dot(_load(x, term, row), right, 0), totals[1] + right if bias else totals[1]
 
         zeros = tuple(jnp.zeros((n, columns), jnp.float32) for n in (rows, blocks.depth))
         turns = jax.lax.div(last - first + blocks.depth - 1, blocks.depth)
-        kernel, bias = jax.lax.fori_loop(0, turns, add_terms, zeros)
+        kernel, column_sums = jax.lax.fori_loop(0, turns, add_terms, zeros)
         _store(d_kernel, kernel, row, column, share)
 
         @pl.when(pl.program_id(1) == 0)
         def _() -> None:
-            triton.store(d_bias.at[share, column.index], bias.sum(0), mask=column.mask)
+            triton.store(d_bias.at[share, column.index], column_sums.sum(0), mask=column.mask)
 
     shapes = [(experts * shares, inputs, outputs), (experts * shares, outputs)]
     parts = pl.pallas_call(
@@ -144,8 +145,8 @@ def _weight_gradients(
         name="grouped_weight_gradients",
         **blocks.options(),
     )(x, dy, starts.ravel(), stops.ravel())
-    kernel, bias = (p.reshape(experts, shares, *p.shape[1:]).sum(1).astype(x.dtype) for p in parts)
-    return kernel, bias
+    kernel, d_bias = (p.reshape(experts, shares, *p.shape[1:]).sum(1).astype(x.dtype) for p in parts)
+    return kernel, d_bias
 
 
 class _Span(NamedTuple):
