@@ -26,7 +26,11 @@ def cases(tokens: int, dtype: str) -> dict[str, Case]:
         return jax.random.normal(next(keys), shape, dtype)
 
     layer = jax.tree.map(lambda w: w.astype(dtype), FeedForward(WIDTH, LAYER, rngs=nnx.Rngs(0)))
-    x, cotangent, everyone = normal(1, tokens, WIDTH), normal(1, tokens, WIDTH), jnp.ones((1, tokens), bool)
+    x, cotangent, everyone = (
+        normal(1, tokens, WIDTH),
+        normal(1, tokens, WIDTH),
+        jnp.ones((1, tokens), bool),
+    )
     ours = select_kernels()
     routing = layer.router(x, ours(everyone))
 
@@ -35,7 +39,9 @@ def cases(tokens: int, dtype: str) -> dict[str, Case]:
             layer, x, gates = weights
             return layer.mix(x, Routing(chosen, gates, None), kernels(mask))
 
-        return _with_backward(mix, cotangent, (layer, x, routing.gates.astype(dtype)), routing.chosen, mask)
+        return _with_backward(
+            mix, cotangent, (layer, x, routing.gates.astype(dtype)), routing.chosen, mask
+        )
 
     # As many rows as there are pairs of token and expert, and nothing but the two products.
     rows = tokens * LAYER.top_k
@@ -62,12 +68,19 @@ def run(tokens: int, dtype: str, repeats: int) -> dict[str, Any]:
             "time_with_half_halted": median["sparse_half_halted"] / median["sparse"],
         },
         "times": times,
-        "shapes": {"tokens": tokens, "width": WIDTH, **LAYER.model_dump(exclude={"sample_last"}), "dtype": dtype},
+        "shapes": {
+            "tokens": tokens,
+            "width": WIDTH,
+            **LAYER.model_dump(exclude={"sample_last"}),
+            "dtype": dtype,
+        },
         "kernels": resolve_kernels("auto"),
     }
 
 
-def _with_backward(function: Callable[..., Array], cotangent: Array, inputs: PyTree, *fixed: Array) -> Case:
+def _with_backward(
+    function: Callable[..., Array], cotangent: Array, inputs: PyTree, *fixed: Array
+) -> Case:
     """Everything is an argument, so that the compiler can work nothing out beforehand."""
 
     def both_passes(cotangent: Array, inputs: PyTree, *fixed: Array) -> tuple[Array, PyTree]:

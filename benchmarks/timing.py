@@ -27,17 +27,26 @@ def time_cases(cases: Mapping[str, Case], repeats: int) -> dict[str, dict[str, f
         results[name] = {"compile_seconds": time.perf_counter() - start}
         _seconds_per_call(program, arguments, 1)
         # An accelerator's short programs are run in bursts, to time it and not the wait for it.
-        calls[name] = max(1, int(SHORTEST_SAMPLE_SECONDS / _seconds_per_call(program, arguments, 1)))
+        calls[name] = max(
+            1, int(SHORTEST_SAMPLE_SECONDS / _seconds_per_call(program, arguments, 1))
+        )
     rounds = [
-        [_seconds_per_call(programs[name], case.arguments, calls[name]) for name, case in cases.items()]
+        [
+            _seconds_per_call(programs[name], case.arguments, calls[name])
+            for name, case in cases.items()
+        ]
         for _ in range(repeats)
     ]
-    for name, quartiles in zip(cases, 1e3 * np.percentile(rounds, [25, 50, 75], axis=0).T, strict=True):
+    for name, quartiles in zip(
+        cases, 1e3 * np.percentile(rounds, [25, 50, 75], axis=0).T, strict=True
+    ):
         results[name] |= dict(zip(("q1_ms", "median_ms", "q3_ms"), quartiles.tolist(), strict=True))
     return results
 
 
-def _seconds_per_call(program: jax.stages.Compiled, arguments: tuple[Any, ...], calls: int) -> float:
+def _seconds_per_call(
+    program: jax.stages.Compiled, arguments: tuple[Any, ...], calls: int
+) -> float:
     start = time.perf_counter()
     for _ in range(calls):
         result = program(*arguments)
@@ -47,6 +56,13 @@ def _seconds_per_call(program: jax.stages.Compiled, arguments: tuple[Any, ...], 
 
 def environment() -> dict[str, Any]:
     return {
-        "versions": {"python": platform.python_version(), **{p: version(p) for p in ("jax", "jaxlib", "flax")}},
-        "hardware": {"device": jax.devices()[0].device_kind, "machine": platform.machine(), "cores": os.cpu_count()},
+        "versions": {
+            "python": platform.python_version(),
+            **{p: version(p) for p in ("jax", "jaxlib", "flax")},
+        },
+        "hardware": {
+            "device": jax.devices()[0].device_kind,
+            "machine": platform.machine(),
+            "cores": os.cpu_count(),
+        },
     }

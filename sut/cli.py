@@ -67,21 +67,37 @@ def _build_parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(function=function)
         command.add_argument(subject, metavar=subject.upper(), help=subjects[subject])
-        command.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="config settings")
+        command.add_argument(
+            "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="config settings"
+        )
         command.add_argument("--json", action="store_true", help="print results as JSON")
         return command
 
-    train = add("train", "train", "config", "Train, or resume training, then print the test scores.")
+    train = add(
+        "train", "train", "config", "Train, or resume training, then print the test scores."
+    )
     train.add_argument("--out", metavar="RUN", help="the run's folder (default: runs/CONFIG)")
-    evaluate = add("eval", "evaluate", "run", "Print each split's score, with depth, MACs and time.")
+    evaluate = add(
+        "eval", "evaluate", "run", "Print each split's score, with depth, MACs and time."
+    )
     evaluate.add_argument(
-        "--split", action="append", default=[], metavar="NAME", help="only this split; can be repeated"
+        "--split",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="only this split; can be repeated",
     )
     add("predict", "predict", "run", "Answer each line of stdin. A logic input is lhs TAB rhs.")
-    info = add("info", "info", "config", "Print parameters, MACs and memory, without data or weights.")
+    info = add(
+        "info", "info", "config", "Print parameters, MACs and memory, without data or weights."
+    )
     for side in ("source", "target"):
         info.add_argument(
-            f"--{side}-length", type=_length, default=10, metavar="N", help="in tokens (default: 10)"
+            f"--{side}-length",
+            type=_length,
+            default=10,
+            metavar="N",
+            help="in tokens (default: 10)",
         )
     return parser
 

@@ -4,7 +4,9 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from io import BufferedIOBase
 from pathlib import Path
+from typing import cast
 
 from sut import tables
 from sut.config_files import load_config
@@ -32,7 +34,7 @@ def evaluate(arguments: Namespace) -> None:
 
 def predict(arguments: Namespace) -> None:
     model = TrainedModel.open(arguments.run, arguments.overrides)
-    for first_line, lines in stream_lines(sys.stdin.buffer):
+    for first_line, lines in stream_lines(cast(BufferedIOBase, sys.stdin.buffer)):
         for prediction in model.explain(lines, first_line):
             print(json.dumps(prediction._asdict()) if arguments.json else prediction.output)
         sys.stdout.flush()

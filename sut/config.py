@@ -77,6 +77,7 @@ class DataConfig(Section):
     task: Literal["logic"] = "logic"
     path: AbsolutePath | None = None
     split: Literal["A", "B", "C"] | None = None
+    notation: Literal["brackets", "prefix"] = "brackets"
     max_length: Annotated[int, Field(gt=0, le=8192)] = 512
     generated_pairs: Annotated[int, Field(ge=1000, le=10_000_000)] = 500_000
     seed: Seed = 0

@@ -53,7 +53,9 @@ def flatten(section: Section, prefix: str = "") -> dict[str, Any]:
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
     before = flatten(old)
-    return {key: (before[key], value) for key, value in flatten(new).items() if value != before[key]}
+    return {
+        key: (before[key], value) for key, value in flatten(new).items() if value != before[key]
+    }
 
 
 def _locate(name: str, folder: Path) -> Path:
@@ -85,7 +87,9 @@ def _read_file(path: Path, extended_by: tuple[Path, ...]) -> dict[str, _Setting]
             raise UserError(f"{setting.origin}: {key} is set twice. Keep one of them.")
         settings[key] = setting
     if base := settings.pop("extends", None):
-        return _read_file(_locate(base.text, path.parent), (*extended_by, path.resolve())) | settings
+        return (
+            _read_file(_locate(base.text, path.parent), (*extended_by, path.resolve())) | settings
+        )
     return settings
 
 

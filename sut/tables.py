@@ -19,7 +19,9 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], labels: 
     Console(markup=False, highlight=False, emoji=False, width=200).print(table)
 
 
-def print_scores(splits: Mapping[str, Mapping[str, Any]], metric: str, notes: Mapping[str, str]) -> None:
+def print_scores(
+    splits: Mapping[str, Mapping[str, Any]], metric: str, notes: Mapping[str, str]
+) -> None:
     def cells(scores: Mapping[str, Any]) -> list[str]:
         if not scores["examples"]:
             return ["0", *"-" * 5]

@@ -32,11 +32,23 @@ SPARSE = [name for name in BACK_ENDS if name != "reference"]
 def everything(kernels, floats, mask, chosen):
     """Each operation of the interface, feeding the next."""
     live = kernels(mask)
-    x = live.map(lambda x: x * floats["scale"][None] / jnp.linalg.norm(x + 1, axis=1, keepdims=True), floats["x"])
-    pairs = live.map_experts(lambda up, x: jnp.tanh(up(x)), [floats["up"]], chosen, x[:, :, None], summed=False)
-    pairs = live.map_sequences(lambda pairs, own: pairs * own[:, None, None], pairs, floats["by_sequence"])
+    x = live.map(
+        lambda x: x * floats["scale"][None] / jnp.linalg.norm(x + 1, axis=1, keepdims=True),
+        floats["x"],
+    )
+    pairs = live.map_experts(
+        lambda up, x: jnp.tanh(up(x)), [floats["up"]], chosen, x[:, :, None], summed=False
+    )
+    pairs = live.map_sequences(
+        lambda pairs, own: pairs * own[:, None, None], pairs, floats["by_sequence"]
+    )
     return live.map_experts(
-        lambda down, x, gate: down(x, gate), [floats["down"]], chosen, pairs, floats["gates"], summed=True
+        lambda down, x, gate: down(x, gate),
+        [floats["down"]],
+        chosen,
+        pairs,
+        floats["gates"],
+        summed=True,
     )
 
 
@@ -68,7 +80,9 @@ def random_case(seed, live_share=0.7):
 
 
 def assert_same(actual, expected):
-    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-4, equal_nan=False), actual, expected)
+    jax.tree.map(
+        partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-4, equal_nan=False), actual, expected
+    )
 
 
 @pytest.mark.parametrize("name", SPARSE)
@@ -124,10 +138,19 @@ def test_the_gradient_takes_no_more_memory_with_more_experts():
     def scratch_bytes(experts):
         def loss(kernel, x, chosen):
             live = Tiled(jnp.ones((1, 4096), bool))
-            return (live.map_experts(lambda f, x: f(x), [ExpertWeights(kernel)], chosen, x, summed=True) ** 2).sum()
+            return (
+                live.map_experts(lambda f, x: f(x), [ExpertWeights(kernel)], chosen, x, summed=True)
+                ** 2
+            ).sum()
 
-        shapes = [((experts, 64, 64), "float32"), ((1, 4096, 1, 64), "float32"), ((1, 4096, 2), "int32")]
-        program = jax.jit(jax.grad(loss)).lower(*(jax.ShapeDtypeStruct(*s) for s in shapes)).compile()
+        shapes = [
+            ((experts, 64, 64), "float32"),
+            ((1, 4096, 1, 64), "float32"),
+            ((1, 4096, 2), "int32"),
+        ]
+        program = (
+            jax.jit(jax.grad(loss)).lower(*(jax.ShapeDtypeStruct(*s) for s in shapes)).compile()
+        )
         return program.memory_analysis().temp_size_in_bytes
 
     assert scratch_bytes(32) < 1.5 * scratch_bytes(4)
@@ -138,10 +161,12 @@ def test_the_gradient_takes_no_more_memory_with_more_experts():
 def test_tiles_cover_each_item_of_each_group_once(group):
     group = np.array(group, np.int32)
     order, sizes = jax.jit(sort_into_groups, static_argnums=1)(group, 4)
-    tiles = jax.device_get(jax.jit(cut_into_tiles, static_argnums=(1, 2))(sizes, 3, most_tiles(20, 4, 3)))
+    tiles = jax.device_get(
+        jax.jit(cut_into_tiles, static_argnums=(1, 2))(sizes, 3, most_tiles(20, 4, 3))
+    )
     covered = [(g, i) for g, a, b in zip(*tiles[1:], strict=True) for i in np.asarray(order)[a:b]]
     assert covered == sorted((g, i) for i, g in enumerate(group) if g < 4)
-    assert tiles.count == (tiles.stop > tiles.start).sum()
+    assert tiles.used == (tiles.stop > tiles.start).sum()
 
 
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
@@ -149,7 +174,9 @@ def test_the_gpu_kernel_lowers_for_cuda():
     kernels = partial(Grouped, matmul=grouped_matmul)
     gradient = jax.jit(jax.grad(lambda *case: everything(kernels, *case).sum()))
     device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "gpu")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)):
+    with jax.sharding.use_abstract_mesh(
+        jax.sharding.AbstractMesh((1,), ("x",), abstract_device=device)
+    ):
         program = gradient.trace(*random_case(0)[:3]).lower(lowering_platforms=("cuda",)).as_text()
     assert "grouped_matmul" in program
     assert "grouped_weight_gradients" in program

@@ -56,8 +56,12 @@ def test_outputs_and_gradients_match(path, kernels):
         real = np.asarray(output.mask)
         expected = case[f"expected/{name}/output"]
         np.testing.assert_allclose(np.asarray(output.states)[real], expected[real], **TOLERANCE)
-        np.testing.assert_allclose(output.remaining, case[f"expected/{name}/remaining"], **TOLERANCE)
+        np.testing.assert_allclose(
+            output.remaining, case[f"expected/{name}/remaining"], **TOLERANCE
+        )
     for name in (key.removeprefix("param/") for key in case if key.startswith("param/")):
         # A single expert's router has no effect, so the model has no weights for it.
         assert name in gradients or "/router/" in name
-        np.testing.assert_allclose(gradients.get(name, 0), case[f"grad/{name}"], **TOLERANCE, err_msg=name)
+        np.testing.assert_allclose(
+            gradients.get(name, 0), case[f"grad/{name}"], **TOLERANCE, err_msg=name
+        )

@@ -81,7 +81,9 @@ class TrainingBatches:
         for bucket in self.buckets:
             # Equal parts, because a last batch of one or two examples would jolt the weights.
             parts = -(-len(bucket.members) // bucket.rows)
-            batches += [(bucket, part) for part in np.array_split(rng.permutation(bucket.members), parts)]
+            batches += [
+                (bucket, part) for part in np.array_split(rng.permutation(bucket.members), parts)
+            ]
         return [batches[i] for i in rng.permutation(len(batches))]
 
     def _draw_short(self, update: int) -> tuple[_Bucket, Indices]:

@@ -28,7 +28,9 @@ def stream_lines(stream: BufferedIOBase) -> Iterator[tuple[int, list[str]]]:
     while piece := stream.read1(MOST_LINE_BYTES):
         arrived = unfinished + piece
         if len(arrived.partition(b"\n")[0]) > MOST_LINE_BYTES:
-            raise UserError(f"line {number} is too long: over {MOST_LINE_BYTES:,} bytes. Shorten it.")
+            raise UserError(
+                f"line {number} is too long: over {MOST_LINE_BYTES:,} bytes. Shorten it."
+            )
         whole, newline, unfinished = arrived.rpartition(b"\n")
         if newline:
             lines = _decode(whole, number)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -36,7 +37,11 @@ class Answerer:
 
     def __call__(self, weights: Weights, sources: Sequences, threshold: float) -> Iterator[Answers]:
         for members, rows, length in inference_batches(sources.lengths, self.batch_tokens):
-            arguments = (weights, sources.select(members).padded(rows, length), np.float32(threshold))
+            arguments = (
+                weights,
+                sources.select(members).padded(rows, length),
+                np.float32(threshold),
+            )
             if (rows, length) not in self._compiled:
                 program = jax.jit(self._forward).lower(*arguments).compile()
                 jax.block_until_ready(program(*arguments))  # The first call sets up its kernels.
@@ -44,7 +49,7 @@ class Answerer:
             start = time.perf_counter()
             results = jax.device_get(self._compiled[rows, length](*arguments))
             seconds = time.perf_counter() - start
-            log_probabilities, depths = jax.tree.map(lambda x, n=len(members): x[:n], results)
+            log_probabilities, depths = jax.tree.map(itemgetter(slice(len(members))), results)
             yield Answers(members, log_probabilities, depths, seconds)
 
     def _forward(

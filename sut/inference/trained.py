@@ -16,6 +16,8 @@ from sut.storage.checkpoints import Checkpoints
 from sut.storage.run_folder import RunFolder
 from sut.tasks import Task, make_task
 
+_LEARNED = ("data.task", "data.notation")  # The data keys that the weights depend on.
+
 
 class Prediction(NamedTuple):
     output: str
@@ -83,10 +85,14 @@ class TrainedModel:
         known = ["valid", *self.task.test_splits]
         for split in splits:
             if split not in known:
-                raise UserError(f"there is no split {quote(split)}. Choose from: {', '.join(known)}.")
+                raise UserError(
+                    f"there is no split {quote(split)}. Choose from: {', '.join(known)}."
+                )
         examples = {split: self.task.examples(split) for split in splits or known}
         return {
-            split: evaluate(self._answerer, self.weights, self.task, held, self.config.model.threshold)
+            split: evaluate(
+                self._answerer, self.weights, self.task, held, self.config.model.threshold
+            )
             for split, held in examples.items()
         }
 
@@ -94,8 +100,9 @@ class TrainedModel:
 def _check_overrides(trained: Config, config: Config) -> None:
     free = ["model.threshold", "model.kernels", *["model.steps"] * trained.model.tied]
     for key, (old, new) in differences(trained, config).items():
-        if key not in free and not key.startswith(("data.", "eval.")):
+        if key in _LEARNED or (key not in free and not key.startswith(("data.", "eval."))):
             raise UserError(
                 f"{key} was {old} in training and cannot become {new} now. "
-                f"On this model you can set {', '.join(free)}, and data and eval keys."
+                f"On this model you can set {', '.join(free)}, the eval keys, "
+                "and where the data comes from."
             )

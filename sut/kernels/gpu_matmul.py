@@ -43,7 +43,10 @@ def grouped_matmul(
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _linear(
-    blocks: Blocks, x: Float[Array, "rows inputs"], layer: ExpertWeights, sizes: Int[Array, " experts"]
+    blocks: Blocks,
+    x: Float[Array, "rows inputs"],
+    layer: ExpertWeights,
+    sizes: Int[Array, " experts"],
 ) -> Float[Array, "rows outputs"]:
     return _multiply(blocks, x, layer.kernel.mT, layer.bias, sizes)
 
@@ -75,7 +78,10 @@ def _multiply(
     column_blocks = pl.cdiv(outputs, columns)
 
     def program(x: Ref, kernel: Ref, bias: Ref, group: Ref, start: Ref, stop: Ref, y: Ref) -> None:
-        tile, block = jax.lax.div(pl.program_id(0), column_blocks), jax.lax.rem(pl.program_id(0), column_blocks)
+        tile, block = (
+            jax.lax.div(pl.program_id(0), column_blocks),
+            jax.lax.rem(pl.program_id(0), column_blocks),
+        )
         expert, first, last = group[tile], start[tile], stop[tile]
 
         @pl.when(first < last)
@@ -126,7 +132,9 @@ def _weight_gradients(
         def add_terms(i: Int[Array, ""], totals: tuple[Array, Array]) -> tuple[Array, Array]:
             term = _span(first + i * blocks.depth, blocks.depth, last)
             right = _load(dy, term, column)
-            return totals[0] + _dot(_load(x, term, row), right, 0), totals[1] + right if bias else totals[1]
+            return totals[0] + _dot(_load(x, term, row), right, 0), totals[
+                1
+            ] + right if bias else totals[1]
 
         zeros = tuple(jnp.zeros((n, columns), jnp.float32) for n in (rows, blocks.depth))
         turns = jax.lax.div(last - first + blocks.depth - 1, blocks.depth)
@@ -145,7 +153,9 @@ def _weight_gradients(
         name="grouped_weight_gradients",
         **blocks.options(),
     )(x, dy, starts.ravel(), stops.ravel())
-    kernel, d_bias = (p.reshape(experts, shares, *p.shape[1:]).sum(1).astype(x.dtype) for p in parts)
+    kernel, d_bias = (
+        p.reshape(experts, shares, *p.shape[1:]).sum(1).astype(x.dtype) for p in parts
+    )
     return kernel, d_bias
 
 

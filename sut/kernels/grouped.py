@@ -110,7 +110,9 @@ def _unsort(copies: int, rows: Array, permutation: _Permutation) -> Array:
     return pairs.sum(1, keepdims=True) if copies == 1 else pairs
 
 
-def _sort_backward(copies: int, permutation: _Permutation, rows: Array) -> tuple[Array | None, None]:
+def _sort_backward(
+    copies: int, permutation: _Permutation, rows: Array
+) -> tuple[Array | None, None]:
     if rows.dtype == jax.dtypes.float0:
         return None, None
     return _unsort(copies, rows, permutation), None

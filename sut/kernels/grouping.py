@@ -14,7 +14,7 @@ class Groups(NamedTuple):
 class Tiles(NamedTuple):
     """Tile `t` covers the sorted items from `start[t]` up to `stop[t]`, all of one group."""
 
-    count: Int[Array, ""]  # Tiles past this many are empty.
+    used: Int[Array, ""]  # Tiles past this many are empty.
     group: Int[Array, " tiles"]
     start: Int[Array, " tiles"]
     stop: Int[Array, " tiles"]

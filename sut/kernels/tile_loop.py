@@ -17,10 +17,10 @@ FlatFunction = Callable[..., list[Array]]
 
 
 class Read(NamedTuple):
-    """At turn `t`, the function gets `array[index[t]]` for each of `arrays`."""
+    """At turn `t`, the function gets `array[rows[t]]` for each of `arrays`."""
 
     arrays: PyTree
-    index: Index
+    rows: Index
 
 
 class _Plan(NamedTuple):
@@ -30,26 +30,30 @@ class _Plan(NamedTuple):
 
 
 def tile_loop(
-    function: Callable[..., Any], turns: Int[Array, ""], reads: Sequence[Read], write: Index, size: int
+    function: Callable[..., Any],
+    turns: Int[Array, ""],
+    reads: Sequence[Read],
+    write: Index,
+    size: int,
 ) -> Any:
     """For each turn, add `function(*reads)` to rows `write[turn]` of zeroed results of `size` rows.
 
     Every index that is read must exist. A row that is written to `size` is dropped.
     """
     arrays = jax.tree.leaves([read.arrays for read in reads])
-    indices = [read.index for read in reads for _ in jax.tree.leaves(read.arrays)]
+    indices = [read.rows for read in reads for _ in jax.tree.leaves(read.arrays)]
     flat, closed_over, shapes = _hoist_closure(function, [_tile_shapes(read) for read in reads])
     tiles, structure = jax.tree.flatten(shapes)
     results = tuple(
         jax.ShapeDtypeStruct((size, *tile.shape[write.ndim - 1 :]), tile.dtype) for tile in tiles
     )
     plan = _Plan(turns, [*[None] * len(closed_over), *indices], write)
-    return structure.unflatten(_loop(flat, results, plan, [*closed_over, *arrays]))
+    return jax.tree.unflatten(structure, _loop(flat, results, plan, [*closed_over, *arrays]))
 
 
 def _tile_shapes(read: Read) -> PyTree:
     return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(read.index.shape[1:] + x.shape[1:], x.dtype), read.arrays
+        lambda x: jax.ShapeDtypeStruct(read.rows.shape[1:] + x.shape[1:], x.dtype), read.arrays
     )
 
 
@@ -68,17 +72,25 @@ def _hoist_closure(
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _loop(
-    function: FlatFunction, results: tuple[jax.ShapeDtypeStruct, ...], plan: _Plan, arrays: list[Array]
+    function: FlatFunction,
+    results: tuple[jax.ShapeDtypeStruct, ...],
+    plan: _Plan,
+    arrays: list[Array],
 ) -> list[Array]:
     def turn(t: Int[Array, ""], totals: list[Array]) -> list[Array]:
-        tiles = function(*[_gather(x, index, t) for x, index in zip(arrays, plan.reads, strict=True)])
+        tiles = function(
+            *[_gather(x, index, t) for x, index in zip(arrays, plan.reads, strict=True)]
+        )
         return [_add(total, plan.write, t, tile) for total, tile in zip(totals, tiles, strict=True)]
 
     return jax.lax.fori_loop(0, plan.turns, turn, [jnp.zeros(r.shape, r.dtype) for r in results])
 
 
 def _forward(
-    function: FlatFunction, results: tuple[jax.ShapeDtypeStruct, ...], plan: _Plan, arrays: list[Array]
+    function: FlatFunction,
+    results: tuple[jax.ShapeDtypeStruct, ...],
+    plan: _Plan,
+    arrays: list[Array],
 ) -> tuple[list[Array], tuple[_Plan, list[Array]]]:
     return _loop(function, results, plan, arrays), (plan, arrays)
 
@@ -123,5 +135,7 @@ def _add(total: Array, index: Index | None, t: Int[Array, ""], tile: Array) -> A
     if index is None:
         return total + tile
     if index.ndim == 1:
-        return jax.lax.dynamic_update_index_in_dim(total, _gather(total, index, t) + tile, index[t], 0)
+        return jax.lax.dynamic_update_index_in_dim(
+            total, _gather(total, index, t) + tile, index[t], 0
+        )
     return total.at[index[t]].add(tile, mode="drop", wrap_negative_indices=False)

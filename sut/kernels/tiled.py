@@ -23,7 +23,7 @@ class TileSizes(NamedTuple):
 
 class _Schedule(NamedTuple):
     turns: Int[Array, ""]
-    group: Int[Array, "turns *together"]
+    group: Int[Array, " turns *together"]
     read: Int[Array, "turns *together rows"]
     used: Bool[Array, "turns *together rows"]
 
@@ -71,7 +71,7 @@ class Tiled(Live):
         arrays, structure = jax.tree.flatten(inputs)
 
         def run_expert(layers: Sequence[ExpertWeights], *rows: Array) -> Array:
-            return function(*map(plain_linear, layers), *structure.unflatten(rows))
+            return function(*map(plain_linear, layers), *jax.tree.unflatten(structure, rows))
 
         reads = [Read(layers, plan.group)]
         reads += [Read(merge_axes(x, 3), token if x.shape[2] == 1 else pair) for x in arrays]
@@ -98,4 +98,4 @@ def _schedule(groups: Groups, rows: int, together: int | None = None) -> _Schedu
     read = groups.order[jnp.where(used, place, spare[:, None])]
     group = jnp.where(real, tiles.group, tiles.group[0])
     shape = (turns, together) if together else (turns,)
-    return _Schedule(-(-tiles.count // per_turn), *split_axis((group, read, used), shape))
+    return _Schedule(-(-tiles.used // per_turn), *split_axis((group, read, used), shape))

@@ -9,6 +9,21 @@ from sut.model.stack import Stack, StackOutput
 from sut.model.transformer import PADDING, ModelOutput, Symbols, Transformer
 
 __all__ = [
-    "PADDING", "Attention", "Block", "FeedForward", "HaltingHead", "HaltingLoop", "Looped", "Memory",
-    "ModelOutput", "Router", "Routing", "Stack", "StackOutput", "Step", "Symbols", "Transformer", "Usage",
+    "PADDING",
+    "Attention",
+    "Block",
+    "FeedForward",
+    "HaltingHead",
+    "HaltingLoop",
+    "Looped",
+    "Memory",
+    "ModelOutput",
+    "Router",
+    "Routing",
+    "Stack",
+    "StackOutput",
+    "Step",
+    "Symbols",
+    "Transformer",
+    "Usage",
 ]

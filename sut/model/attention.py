@@ -67,7 +67,11 @@ class Attention(nnx.Module):
         router_key, dropout_key = split(key, 2)
         routing = self.router(x, live, router_key)
         vectors = live.map_experts(
-            lambda query, x: query(x), [self.query.weights], routing.chosen, x[:, :, None], summed=False
+            lambda query, x: query(x),
+            [self.query.weights],
+            routing.chosen,
+            x[:, :, None],
+            summed=False,
         )
         position = jnp.broadcast_to(jnp.arange(x.shape[1])[None], x.shape[:2])
         keys = row_keys(dropout_key, self.dropout, x.shape[:2])
@@ -95,7 +99,9 @@ class Attention(nnx.Module):
             visible &= jnp.arange(positions)[None, None] <= queries.position[..., None]
         weights = jax.nn.softmax(jnp.where(visible[:, None, :, None], scores, -1e30))
         if queries.dropout_keys is not None:
-            weights = dropout(weights.swapaxes(1, 2), self.dropout, queries.dropout_keys).swapaxes(1, 2)
+            weights = dropout(weights.swapaxes(1, 2), self.dropout, queries.dropout_keys).swapaxes(
+                1, 2
+            )
         attended = jnp.einsum("ghikj,gjhd->gikhd", weights, memory.values)
         return attended.reshape(*q.shape[:3], -1)
 

@@ -14,6 +14,7 @@ from sut.model.feed_forward import FeedForward
 from sut.model.router import Routing, Usage
 
 States = Float[Array, "batch length width"]
+Sublayer = Callable[..., tuple[States, Routing]]
 
 
 def layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -32,7 +33,7 @@ class Residual(nnx.Module):
         return live.map(self.norm, h) if self.pre_norm else h
 
     def __call__(
-        self, sublayer: Callable[..., tuple[States, Routing]], h: States, live: Live, key: Key
+        self, sublayer: Sublayer, h: States, live: Live, key: Key
     ) -> tuple[States, Routing]:
         sublayer_key, dropout_key = split(key, 2)
         change, routing = sublayer(self.enter(h, live), live=live, key=sublayer_key)
@@ -52,15 +53,16 @@ class Block(nnx.Module):
     def __init__(
         self, config: ModelConfig, *, causal: bool = False, cross: bool = False, rngs: nnx.Rngs
     ) -> None:
-        attention = partial(Attention, config.width, config.attention, dropout=config.dropout, rngs=rngs)
+        attention = partial(
+            Attention, config.width, config.attention, dropout=config.dropout, rngs=rngs
+        )
         self.self_attention = attention(causal=causal)
         self.cross_attention = attention(relative=False) if cross else None
         self.feed_forward = FeedForward(
             config.width, config.feed_forward, dropout=config.dropout, rngs=rngs
         )
-        self.residuals = nnx.Dict(
-            {name: Residual(config, rngs=rngs) for name in self._sublayers(None, None)}
-        )
+        names = ["self_attention", *["cross_attention"] * cross, "feed_forward"]
+        self.residuals = nnx.Dict({name: Residual(config, rngs=rngs) for name in names})
 
     def remember(self, s: States, live: Live) -> Memory:
         """The self-attention keys and values of the live tokens of `s`."""
@@ -70,19 +72,18 @@ class Block(nnx.Module):
         self, h: States, own: Memory, source: Memory | None, live: Live, key: Key = None
     ) -> tuple[States, dict[str, Usage]]:
         """The new state of live tokens, and what each router did. Other rows are meaningless."""
+        sublayers: dict[str, Sublayer] = {
+            "self_attention": partial(self.self_attention, memory=own)
+        }
+        if self.cross_attention is not None:
+            if source is None:
+                raise ValueError("a block with cross-attention needs the memory of its source")
+            sublayers["cross_attention"] = partial(self.cross_attention, memory=source)
+        sublayers["feed_forward"] = self.feed_forward
+
         usage = {}
-        sublayers = self._sublayers(own, source)
-        for (name, sublayer), part in zip(sublayers.items(), split(key, len(sublayers)), strict=True):
-            h, routing = self.residuals[name](sublayer, h, live, part)
+        for name, part in zip(sublayers, split(key, len(sublayers)), strict=True):
+            h, routing = self.residuals[name](sublayers[name], h, live, part)
             if routing.usage is not None:
                 usage[name] = routing.usage
         return h, usage
-
-    def _sublayers(
-        self, own: Memory | None, source: Memory | None
-    ) -> dict[str, Callable[..., tuple[States, Routing]]]:
-        sublayers: dict[str, Callable[..., tuple[States, Routing]]] = {}
-        sublayers["self_attention"] = partial(self.self_attention, memory=own)
-        if self.cross_attention is not None:
-            sublayers["cross_attention"] = partial(self.cross_attention, memory=source)
-        return sublayers | {"feed_forward": self.feed_forward}

@@ -35,7 +35,11 @@ class FeedForward(nnx.Module):
         """The gated sum of the experts that `routing` chose."""
 
         def expert(
-            up: Linear, down: Linear, x: Float[Array, "rows width"], gate: Float[Array, " rows"], keys: Key
+            up: Linear,
+            down: Linear,
+            x: Float[Array, "rows width"],
+            gate: Float[Array, " rows"],
+            keys: Key,
         ) -> Float[Array, "rows width"]:
             return down(dropout(gelu(up(x)), self.dropout, keys), gate)
 

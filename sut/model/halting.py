@@ -15,7 +15,7 @@ from sut.model.gelu import gelu
 class Step(NamedTuple):
     """What a step function is given."""
 
-    index: Int[Array, ""]
+    number: Int[Array, ""]  # From 0.
     h: Float[Array, "batch length width"]  # Each token's own state.
     s: Float[Array, "batch length width"]  # Its output so far, which is what others should see.
     live: Live
@@ -78,17 +78,19 @@ class HaltingLoop(nnx.Module):
         least_remaining = jnp.log1p(-jnp.asarray(threshold, float))
 
         @jax.jit  # So that finding the shape of the records does not trace the step again.
-        def work(index: Array, is_live: Array, stick: _Stick, carry: PyTree) -> tuple[Any, Any]:
+        def work(number: Array, is_live: Array, stick: _Stick, carry: PyTree) -> tuple[Any, Any]:
             live = compact(is_live)
-            h, carry, record = function(Step(index, stick.h, stick.s, live, stick.was_live), carry)
+            h, carry, record = function(Step(number, stick.h, stick.s, live, stick.was_live), carry)
             return (self._break_stick(stick, live.where(h, stick.h), live), carry), record
 
-        def take_step(state: tuple[_Stick, PyTree], index: Array) -> tuple[Any, Any]:
+        def take_step(state: tuple[_Stick, PyTree], number: Array) -> tuple[Any, Any]:
             stick = state[0]
             is_live = stick.was_live & ~(stick.log_remaining < least_remaining)  # A NaN must show.
-            no_record = jax.tree.map(jnp.zeros_like, jax.eval_shape(work, index, is_live, *state)[1])
+            no_record = jax.tree.map(
+                jnp.zeros_like, jax.eval_shape(work, number, is_live, *state)[1]
+            )
             state, record = jax.lax.cond(
-                is_live.any(), lambda: work(index, is_live, *state), lambda: (state, no_record)
+                is_live.any(), lambda: work(number, is_live, *state), lambda: (state, no_record)
             )
             return state, (jnp.where(is_live, jnp.exp(stick.log_remaining), 0), is_live, record)
 
@@ -99,7 +101,9 @@ class HaltingLoop(nnx.Module):
         )
         return Looped(end.s, remaining, is_live.sum(0), records)
 
-    def _break_stick(self, stick: _Stick, h: Float[Array, "batch length width"], live: Live) -> _Stick:
+    def _break_stick(
+        self, stick: _Stick, h: Float[Array, "batch length width"], live: Live
+    ) -> _Stick:
         if self.head is None:
             return stick._replace(h=h, s=h)
         logit = live.map(self.head, h)

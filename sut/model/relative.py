@@ -34,7 +34,9 @@ def _spread(reach: int, positions: int, by_offset: ByOffset, position: Position)
     return jnp.take_along_axis(by_offset, column, axis=-1, mode="promise_in_bounds")
 
 
-def _collect(reach: int, positions: int, position: Position, grad: ByPosition) -> tuple[ByOffset, None]:
+def _collect(
+    reach: int, positions: int, position: Position, grad: ByPosition
+) -> tuple[ByOffset, None]:
     """The gradient of `_spread` as a gather. Left to itself, JAX would make it a slow scatter."""
     if reach == 0:
         return grad.sum(-1, keepdims=True), None
@@ -42,7 +44,9 @@ def _collect(reach: int, positions: int, position: Position, grad: ByPosition) -
     before = jnp.where(offset <= -reach, grad, 0).sum(-1, keepdims=True)
     after = jnp.where(offset >= reach, grad, 0).sum(-1, keepdims=True)
     key = (position[..., None] + jnp.arange(1 - reach, reach)[None, None])[:, None, :, None]
-    inside = jnp.take_along_axis(grad, jnp.clip(key, 0, positions - 1), axis=-1, mode="promise_in_bounds")
+    inside = jnp.take_along_axis(
+        grad, jnp.clip(key, 0, positions - 1), axis=-1, mode="promise_in_bounds"
+    )
     inside = jnp.where((key >= 0) & (key < positions), inside, 0)
     return jnp.concatenate([before, inside, after], axis=-1), None
 

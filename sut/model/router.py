@@ -38,7 +38,9 @@ class Router(nnx.Module):
             self.out = nnx.Linear(width, config.experts, use_bias=False, rngs=rngs)
 
     @jax.named_scope("router")
-    def __call__(self, x: Float[Array, "batch length width"], live: Live, key: Key = None) -> Routing:
+    def __call__(
+        self, x: Float[Array, "batch length width"], live: Live, key: Key = None
+    ) -> Routing:
         tokens = x.shape[:2]
         if self.config.experts == 1:
             return Routing(jnp.zeros((*tokens, 1), int), jnp.ones((*tokens, 1), x.dtype), None)
@@ -59,7 +61,11 @@ class Router(nnx.Module):
         is_chosen = jax.nn.one_hot(chosen, self.config.experts)
         gates = jax.nn.softmax((is_chosen * log_p[:, None]).sum(-1))
         p = jnp.exp(log_p)
-        return chosen, gates.astype(x.dtype), Usage(jnp.ones(len(x)), p, -(p * log_p).sum(-1), is_chosen.sum(1))
+        return (
+            chosen,
+            gates.astype(x.dtype),
+            Usage(jnp.ones(len(x)), p, -(p * log_p).sum(-1), is_chosen.sum(1)),
+        )
 
 
 def _choose(

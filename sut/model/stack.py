@@ -35,7 +35,11 @@ class Stack(nnx.Module):
         self.blocks = nnx.List(
             [Block(config, causal=causal, cross=cross, rngs=rngs) for _ in range(count)]
         )
-        head = HaltingHead(config.width, bias=config.halting_bias, rngs=rngs) if config.halting else None
+        head = (
+            HaltingHead(config.width, bias=config.halting_bias, rngs=rngs)
+            if config.halting
+            else None
+        )
         self.loop = HaltingLoop(head)
         self.final_norm = layer_norm(config.width, rngs) if config.norm == "pre" else None
 
@@ -76,7 +80,7 @@ class Stack(nnx.Module):
             # A halted token's key and value are made once more, if anyone is left to read them.
             stale = kernels(step.changed & step.live.mask.any(1, keepdims=True))
             memory = stale.where(block.remember(step.s, stale), memory)
-            step_key = None if key is None else jax.random.fold_in(key, step.index)
+            step_key = None if key is None else jax.random.fold_in(key, step.number)
             h, usage = block(step.h, memory, source_memory, step.live, step_key)
             return h, memory, usage
 
@@ -100,19 +104,20 @@ class Stack(nnx.Module):
         key: Key,
         kernels: Kernels,
     ) -> StackOutput:
-        live, steps, routers = kernels(mask), len(self.blocks), {}
+        live, steps = kernels(mask), len(self.blocks)
+        routers: dict[str, Usage] = {}
         for index, (block, part) in enumerate(zip(self.blocks, split(key, steps), strict=True)):
             source_memory = _remember_source(block, source, kernels)
             x, usage = block(x, block.remember(x, live), source_memory, live, part)
             routers |= {f"{index}/{name}": router for name, router in usage.items()}
         remaining = jnp.broadcast_to(mask.astype(float), (steps, *mask.shape))
         usage = jax.tree.map(lambda u: u[None], routers)
-        return StackOutput(live.where(x, jnp.zeros_like(x)), mask, remaining, jnp.where(mask, steps, 0), usage)
+        return StackOutput(
+            live.where(x, jnp.zeros_like(x)), mask, remaining, jnp.where(mask, steps, 0), usage
+        )
 
 
 def _remember_source(block: Block, source: StackOutput | None, kernels: Kernels) -> Memory | None:
-    if block.cross_attention is None:
+    if block.cross_attention is None or source is None:
         return None
-    if source is None:
-        raise ValueError("a stack with cross-attention needs the output of its source stack")
     return block.cross_attention.remember(source.states, kernels(source.mask))

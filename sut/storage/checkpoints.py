@@ -5,10 +5,13 @@ else is ever read, so a kill while saving or deleting cannot harm a run.
 """
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import jax
 from jaxtyping import PyTree
 from orbax.checkpoint import v1 as ocp
 
@@ -32,22 +35,23 @@ class Checkpoints:
 
     def latest(self) -> Progress | None:
         updates = [int(path.name) for path in self.folder.glob("*") if path.name.isdecimal()]
-        return Progress(**self.load(max(updates), progress=None)["progress"]) if updates else None
+        if not updates:
+            return None
+        with self._reading(max(updates)) as path:
+            return Progress(**ocp.checkpointables_metadata(path).custom_metadata)
 
     def load(self, update: int, **shapes: PyTree) -> dict[str, Any]:
         """The named parts, on this machine's default device wherever they were saved."""
-        path = self.folder / str(update)
-        try:
-            return ocp.load_checkpointables(path, shapes)
-        except Exception as error:  # Orbax and TensorStore raise many kinds.
-            cause = str(error).partition("\n")[0][:200]
-            raise UserError(
-                f"cannot read the checkpoint {path} ({cause}). If it is damaged, restore it from a "
-                "copy, or move it away to go back to the one before."
-            ) from error
+        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        wanted = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), shapes
+        )
+        with self._reading(update) as path:
+            return ocp.load_checkpointables(path, wanted)
 
     def save(self, progress: Progress, **arrays: PyTree) -> None:
-        ocp.save_checkpointables(self.folder / str(progress.update), {**arrays, "progress": asdict(progress)})
+        path = self.folder / str(progress.update)
+        ocp.save_checkpointables(path, arrays, custom_metadata=asdict(progress))
         self.tidy(progress)
 
     def tidy(self, progress: Progress) -> None:
@@ -55,3 +59,15 @@ class Checkpoints:
         for path in self.folder.glob("[0-9]*"):
             if path.name not in (str(progress.update), str(progress.best_update)):
                 shutil.rmtree(path)
+
+    @contextmanager
+    def _reading(self, update: int) -> Iterator[Path]:
+        path = self.folder / str(update)
+        try:
+            yield path
+        except Exception as error:  # Orbax and TensorStore raise many kinds.
+            cause = str(error).partition("\n")[0][:200]
+            raise UserError(
+                f"cannot read the checkpoint {path} ({cause}). If it is damaged, restore it from a "
+                "copy, or move it away to go back to the one before."
+            ) from error

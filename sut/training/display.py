@@ -19,7 +19,9 @@ class Display:
     def __init__(self, updates: int) -> None:
         self.updates = updates
         self.console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-        self.live = Live(console=self.console, auto_refresh=False, transient=True, redirect_stdout=False)
+        self.live = Live(
+            console=self.console, auto_refresh=False, transient=True, redirect_stdout=False
+        )
         self.recent: deque[tuple[float, int]] = deque(maxlen=200)  # Seconds and tokens.
         self.drawn_at = 0.0
 

@@ -14,7 +14,7 @@ from sut.training.update import Updater
 
 
 def footprint(config: Config, source_length: int, target_length: int) -> dict[str, Any]:
-    """MACs are for one pair with every token live. Memory is for one training batch of such pairs."""
+    """MACs are for one pair with every token live, and memory for a training batch of those."""
     updater = Updater(config, make_task(config).symbols)
     state = updater.state_shapes()
     parts: dict[str, int] = {}
@@ -28,7 +28,10 @@ def footprint(config: Config, source_length: int, target_length: int) -> dict[st
     depths = {name: np.full((1, length), config.model.steps) for name, length in lengths.items()}
 
     rows = max(1, config.train.batch_tokens // max(lengths.values()))
-    batch = [jax.ShapeDtypeStruct((rows, n), np.int32) for n in (source_length, lengths.get("decoder", 1))]
+    batch = [
+        jax.ShapeDtypeStruct((rows, n), np.int32)
+        for n in (source_length, lengths.get("decoder", 1))
+    ]
     kept_for_gradient = jax.eval_shape(
         lambda weights, batch: jax.vjp(lambda w: updater.loss(w, Batch(*batch), 0)[0], weights)[1],
         state.weights,

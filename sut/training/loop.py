@@ -62,7 +62,9 @@ class Trainer:
                 self._look_back(state, log)
             self._save(state)
         if interrupts.received:
-            message = f"stopped and saved at update {self.progress.update}. The same command resumes."
+            message = (
+                f"stopped and saved at update {self.progress.update}. The same command resumes."
+            )
             raise StoppedError(message, interrupts.received)
 
     def _examples(self, split: str) -> Examples:
@@ -73,9 +75,10 @@ class Trainer:
 
     def _introduce(self) -> None:
         parameters = sum(w.size for w in self.updater.state_shapes().weights.values())
+        kernels = resolve_kernels(self.config.model.kernels)
         self.display.note(
             f"{parameters:,} parameters, {len(self.batches.examples):,} training examples, "
-            f"{resolve_kernels(self.config.model.kernels)} kernels on {jax.devices()[0].device_kind}"
+            f"{kernels} kernels on {jax.devices()[0].device_kind}"
         )
         if self.progress.update:
             self.display.note(f"resuming after update {self.progress.update}")
@@ -151,7 +154,8 @@ class Trainer:
             if not math.isfinite(value):
                 kept = f"The last good checkpoint, of update {self.saved_at}, is kept"
                 raise DivergedError(
-                    f"non-finite {name.replace('_', ' ')} ({value}) at update {self.progress.update}. "
+                    f"non-finite {name.replace('_', ' ')} ({value}) "
+                    f"at update {self.progress.update}. "
                     f"{kept if self.saved_at else 'No checkpoint had been saved yet'}. "
                     "Run again with a lower optimizer.learning_rate."
                 )

@@ -12,7 +12,9 @@ Scalar = Float[Array, ""]
 
 
 def cross_entropy(
-    logits: Float[Array, "batch length choices"], target: Int[Array, "batch length"], smoothing: float
+    logits: Float[Array, "batch length choices"],
+    target: Int[Array, "batch length"],
+    smoothing: float,
 ) -> Scalar:
     """The mean over real target tokens. Smoothing spreads its mass evenly over all choices."""
     real = target != PADDING

@@ -11,7 +11,16 @@ from sut.storage.run_folder import RunFolder, replace_text
 from sut.training.update import Tallies
 
 Record = dict[str, Any]
-_AVERAGED = ("loss", "cross_entropy", "mim", "switch", "act", "gradient_norm", "weight_norm", "learning_rate")
+_AVERAGED = (
+    "loss",
+    "cross_entropy",
+    "mim",
+    "switch",
+    "act",
+    "gradient_norm",
+    "weight_norm",
+    "learning_rate",
+)
 
 
 class Window:
@@ -21,7 +30,7 @@ class Window:
         self.sums = sums
 
     def add(self, tallies: Tallies) -> None:
-        for name, value in {**tallies, "updates": 1}.items():
+        for name, value in [*tallies.items(), ("updates", np.ones(()))]:
             self.sums[name] = np.add(self.sums.get(name, 0), value, dtype=np.float64).tolist()
 
     def summary(self) -> Record:
@@ -41,7 +50,9 @@ class Window:
 
 
 def _shares(counts: dict[str, list[float]]) -> dict[str, list[float]]:
-    return {name: (np.array(count) / sum(count)).round(6).tolist() for name, count in counts.items()}
+    return {
+        name: (np.array(count) / sum(count)).round(6).tolist() for name, count in counts.items()
+    }
 
 
 class MetricsLog:

@@ -9,7 +9,9 @@ from sut.config import OptimizerConfig
 from sut.model.weights import Weights
 
 
-def learning_rate(config: OptimizerConfig, updates: int, update: Int[Array, ""] | int) -> Float[Array, ""]:
+def learning_rate(
+    config: OptimizerConfig, updates: int, update: Int[Array, ""] | int
+) -> Float[Array, ""]:
     """The rate after `update` of `updates` updates: a linear warm-up, then the schedule."""
     number, warmup = jnp.asarray(update + 1, float), max(config.warmup, 1)
     spent = jnp.clip((number - warmup) / max(updates + 1 - warmup, 1), 0, 1)
@@ -17,7 +19,7 @@ def learning_rate(config: OptimizerConfig, updates: int, update: Int[Array, ""] 
         "inverse-sqrt": jnp.sqrt(warmup / number),
         "linear": 1 - spent,
         "cosine": (1 + jnp.cos(jnp.pi * spent)) / 2,
-        "constant": 1.0,
+        "constant": jnp.ones(()),
     }[config.schedule]
     return config.learning_rate * jnp.minimum(number / warmup, decay)
 

@@ -33,27 +33,36 @@ class Updater:
         self.update = jax.jit(self._update, donate_argnames="state")
 
     def initial_state(self) -> TrainState:
-        rngs = nnx.Rngs(self._key(0))
-        weights = weights_of(Transformer(self.config.model, self.model.symbols, rngs=rngs))
-        return TrainState(weights, jax.jit(self.optimizer.init)(weights))
+        @jax.jit  # One program compiles sooner than one for each shape of weight.
+        def initialise(key: Key) -> TrainState:
+            model = Transformer(self.config.model, self.model.symbols, rngs=nnx.Rngs(key))
+            return TrainState(weights_of(model), self.optimizer.init(weights_of(model)))
+
+        return initialise(self._key(0))
 
     def state_shapes(self) -> TrainState:
         weights = weights_of(self.model)
         return TrainState(weights, jax.eval_shape(self.optimizer.init, weights))
 
-    def loss(self, weights: Weights, batch: Batch, done: Int[Array, ""] | int) -> tuple[Scalar, Tallies]:
+    def loss(
+        self, weights: Weights, batch: Batch, done: Int[Array, ""] | int
+    ) -> tuple[Scalar, Tallies]:
         source, target = jnp.asarray(batch.source), jnp.asarray(batch.target)
         output = with_weights(self.model, weights)(source, target, key=self._key(done + 1))
         loss, terms = total_loss(output, target, self.config.loss, done)
         return loss, {"loss": loss, **terms, **_count(output, target, self.config.model.steps)}
 
-    def _update(self, state: TrainState, batch: Batch, done: Int[Array, ""]) -> tuple[TrainState, Tallies]:
+    def _update(
+        self, state: TrainState, batch: Batch, done: Int[Array, ""]
+    ) -> tuple[TrainState, Tallies]:
         gradients, tallies = jax.grad(self.loss, has_aux=True)(state.weights, batch, done)
         changes, optimizer = self.optimizer.update(gradients, state.optimizer, state.weights)
         weights = optax.apply_updates(state.weights, changes)
         tallies["weight_norm"] = optax.tree.norm(weights)
         tallies["gradient_norm"] = optax.tree.norm(gradients)
-        tallies["learning_rate"] = learning_rate(self.config.optimizer, self.config.train.updates, done)
+        tallies["learning_rate"] = learning_rate(
+            self.config.optimizer, self.config.train.updates, done
+        )
         return TrainState(weights, optimizer), tallies
 
     def _key(self, number: Int[Array, ""] | int) -> Key:
@@ -66,7 +75,9 @@ def _count(output: ModelOutput, target: Int[Array, "batch length"], steps: int) 
         "correct": (output.logits.argmax(-1) == target).sum(),
     }
     for name, stack in output.stacks.items():
-        tallies[f"depths/{name}"] = (stack.depth[..., None] == jnp.arange(1, steps + 1)[None, None]).sum((0, 1))
+        tallies[f"depths/{name}"] = (
+            stack.depth[..., None] == jnp.arange(1, steps + 1)[None, None]
+        ).sum((0, 1))
         for router, usage in stack.usage.items():
             tallies[f"load/{name}/{router}"] = usage.load.sum(0)
     return tallies

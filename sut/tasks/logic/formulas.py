@@ -54,6 +54,16 @@ def relation(left: Formula, right: Formula) -> str:
     return "v" if either == ALWAYS else "#"
 
 
+def check_length(left: Formula, right: Formula, limit: int) -> None:
+    """Tokens are counted as written, with the brackets and one separator."""
+    length = left.text.count(" ") + right.text.count(" ") + 3
+    if length > limit:
+        raise UserError(
+            f"the pair that begins {quote(left.text[:40])} is too long: it has {length} tokens, "
+            f"and data.max_length is {limit}. Shorten it or raise that limit."
+        )
+
+
 def split_fields(line: str) -> list[str]:
     """The cells of a row, as an editor or a spreadsheet would save it."""
     cells = (cell.strip().strip('"').strip() for cell in _FIELD_SEPARATOR.split(line))
@@ -62,6 +72,23 @@ def split_fields(line: str) -> list[str]:
 
 def tokenise(text: str) -> list[str]:
     return _TOKEN.findall(text.lower())
+
+
+def to_prefix(text: str) -> str:
+    """A well-formed formula with each operator before its operands, which needs no brackets."""
+    tokens: list[str] = []
+    open_brackets = []
+    for token in text.split():
+        if token == "(":
+            open_brackets.append(len(tokens))
+            tokens.append("")
+        elif token == ")":
+            open_brackets.pop()
+        elif token in ("and", "or"):
+            tokens[open_brackets[-2]] = token  # The bracket that opens its left operand.
+        else:
+            tokens.append(token)
+    return " ".join(filter(None, tokens))
 
 
 def parse(text: str) -> Formula:

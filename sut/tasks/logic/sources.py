@@ -6,7 +6,7 @@ from pathlib import Path
 from sut.config import DataConfig
 from sut.data.text import read_text
 from sut.errors import UserError, quote
-from sut.tasks.logic.formulas import LABELS, Pair, parse, split_fields
+from sut.tasks.logic.formulas import LABELS, Pair, check_length, parse, split_fields
 from sut.tasks.logic.generator import generate_pairs
 
 MOST_OPERATORS = 12  # The last file also holds the pairs with more.
@@ -14,8 +14,9 @@ TEST_PERCENT = 15
 
 
 class PublishedFiles:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, max_length: int) -> None:
         self.folder = folder
+        self.max_length = max_length
         self._parse = lru_cache(maxsize=2**16)(parse)  # Short formulas recur very often.
 
     def pairs(self, part: str, operators: int) -> list[Pair]:
@@ -42,7 +43,9 @@ class PublishedFiles:
                 f"{quote(line)} is not a label ({' '.join(LABELS)}) and two formulas with tabs "
                 "between them. Correct the line, or remove it if it is a title or a header."
             )
-        return Pair(fields[0].lower(), self._parse(fields[1]), self._parse(fields[2]))
+        left, right = self._parse(fields[1]), self._parse(fields[2])
+        check_length(left, right, self.max_length)
+        return Pair(fields[0].lower(), left, right)
 
 
 class GeneratedFiles:

@@ -1,7 +1,7 @@
 """The logic task: splits, token ids, augmentation and accuracy."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,16 @@ from sut.data.batching import Batch
 from sut.data.examples import Examples, Sequences
 from sut.errors import UserError, quote
 from sut.model import PADDING, Symbols
-from sut.tasks.logic.formulas import LABELS, OPERATORS, VARIABLES, Pair, parse, split_fields
+from sut.tasks.logic.formulas import (
+    LABELS,
+    OPERATORS,
+    VARIABLES,
+    Pair,
+    check_length,
+    parse,
+    split_fields,
+    to_prefix,
+)
 from sut.tasks.logic.sources import MOST_OPERATORS, GeneratedFiles, PublishedFiles
 
 # Stored runs depend on this order. Labels come first, so a label's id is also its class.
@@ -34,7 +43,11 @@ class LogicTask:
 
     def __init__(self, config: Config) -> None:
         self.config = data = config.data
-        self.files = GeneratedFiles(data) if data.path is None else PublishedFiles(Path(data.path))
+        self.files = (
+            GeneratedFiles(data)
+            if data.path is None
+            else PublishedFiles(Path(data.path), data.max_length)
+        )
         # A classifier reads its answer at the first token, so that one carries no content.
         self.opening = [IDS["<start>"]] if config.model.layout == "classifier" else []
         counts = range(MOST_TRAINING_OPERATORS + 1 if data.split else 0, MOST_OPERATORS + 1)
@@ -46,9 +59,6 @@ class LogicTask:
     def examples(self, split: str) -> Examples:
         pairs = self.pairs(split)
         sources = [self._ids(pair.left.text, pair.right.text) for pair in pairs]
-        for pair, source in zip(pairs, sources, strict=True):
-            if len(source) > self.config.max_length:
-                raise UserError(f"split {split}: {self._too_long(pair.left.text, len(source))}")
         return Examples(Sequences.of(sources), Sequences.of([[IDS[pair.label]] for pair in pairs]))
 
     def pairs(self, split: str) -> list[Pair]:
@@ -74,10 +84,9 @@ class LogicTask:
         fields = split_fields(line)
         if len(fields) != 2:
             raise UserError(f"{quote(line)} is not two formulas. Write lhs, a tab, then rhs.")
-        ids = self._ids(parse(fields[0]).text, parse(fields[1]).text)
-        if len(ids) > self.config.max_length:
-            raise UserError(self._too_long(line, len(ids)))
-        return ids
+        left, right = parse(fields[0]), parse(fields[1])
+        check_length(left, right, self.config.max_length)
+        return self._ids(left.text, right.text)
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         return [TOKENS[number] for number in ids]
@@ -97,13 +106,15 @@ class LogicTask:
         return any(p in pair.left.text or p in pair.right.text for p in HELD_OUT[self.config.split])
 
     def _ids(self, left: str, right: str) -> list[int]:
-        return self.opening + [IDS[token] for token in f"{left} <sep> {right}".split()]
+        notation = self.config.notation
+        return [*self.opening, *_tokens(left, notation), IDS["<sep>"], *_tokens(right, notation)]
 
-    def _too_long(self, text: str, length: int) -> str:
-        return (
-            f"the pair that begins {quote(text[:40])} has {length} tokens, more than "
-            f"data.max_length={self.config.max_length}. Shorten it or raise that limit."
-        )
+
+@lru_cache(maxsize=2**16)  # Short formulas recur very often.
+def _tokens(formula: str, notation: str) -> list[int]:
+    return [
+        IDS[token] for token in (to_prefix(formula) if notation == "prefix" else formula).split()
+    ]
 
 
 def _swap_sides(batch: Batch, opening: int, rng: np.random.Generator) -> Batch:
@@ -114,7 +125,11 @@ def _swap_sides(batch: Batch, opening: int, rng: np.random.Generator) -> Batch:
     place = np.arange(source.shape[1])[None]
     new_separator = opening + length - separator - 1
     origin = np.select(
-        [~swap | (place < opening) | (place >= length), place < new_separator, place == new_separator],
+        [
+            ~swap | (place < opening) | (place >= length),
+            place < new_separator,
+            place == new_separator,
+        ],
         [place, place - opening + separator + 1, separator],
         place - new_separator - 1 + opening,
     )
