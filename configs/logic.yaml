@@ -1,4 +1,5 @@
-# Logical inference with the paper's settings: `lhs <sep> rhs` translated to one label token.
+# Logical inference as the paper poses it: `lhs <sep> rhs` translated to one label token.
+# The steps, experts and window are the paper's. It gives no width or optimiser for this task.
 data:
   task: logic
 model:
@@ -10,3 +11,17 @@ model:
   absolute_positions: false
   attention: {experts: 12, top_k: 4, heads: 2, head_dim: 32, window: 1}
   feed_forward: {experts: 12, top_k: 4, hidden: 128}
+optimizer:
+  name: muon
+  learning_rate: 3e-3
+  schedule: linear
+  warmup: 200
+  weight_decay: 0.1
+train:
+  updates: 4000
+  batch_tokens: 8192
+  buckets: 2
+  log_every: 50
+  validate_every: 500
+  validation_examples: 3000
+  checkpoint_every: 100

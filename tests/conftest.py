@@ -1,11 +1,75 @@
+import io
 import os
+import shutil
+import sys
+from typing import NamedTuple
 
 import hypothesis
+import pytest
 
 # Never look for a TPU or a cluster. Set JAX_PLATFORMS=cuda,cpu to test on a GPU.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture(scope="session")
+def compilation_cache(tmp_path_factory):
+    """Tests train the same tiny model many times, and in other processes too."""
+    from jax.experimental.compilation_cache import compilation_cache
+
+    folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
+    compilation_cache.set_cache_dir(folder)
+    compilation_cache.reset_cache()
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory, compilation_cache):
+    """An unbroken run of `tiny.yaml`. To change it, ask for `run`."""
+    from sut.cli import main
+    from tests.support import TINY
+
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    assert main(["train", TINY, "--out", str(folder)]) == 0
+    return folder
+
+
+@pytest.fixture
+def run(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "run")
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs `sut` in this process."""
+    from sut.cli import main
+
+    def call(*arguments, stdin=b""):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        return Result(main([str(argument) for argument in arguments]), *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def refused(command):
+    """Runs a command that must end with status 2 and one message, and returns the message."""
+
+    def call(*arguments, **options):
+        result = command(*arguments, **options)
+        assert (result.status, result.out) == (2, "")
+        assert result.err.count("sut: error: ") == 1
+        return result.err.partition("sut: error: ")[2]
+
+    return call

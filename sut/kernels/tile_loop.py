@@ -128,6 +128,7 @@ _loop.defvjp(_forward, _backward)
 def _gather(array: Array, index: Index | None, t: Int[Array, ""]) -> Array:
     if index is None:
         return array
+    array = jnp.asarray(array)  # A constant can reach the backward pass as a NumPy array.
     return array.at[index[t]].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

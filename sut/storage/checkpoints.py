@@ -42,7 +42,7 @@ class Checkpoints:
 
     def load(self, update: int, **shapes: PyTree) -> dict[str, Any]:
         """The named parts, on this machine's default device wherever they were saved."""
-        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        here = jax.device_put(0).sharding
         wanted = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), shapes
         )

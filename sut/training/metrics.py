@@ -30,7 +30,8 @@ class Window:
         self.sums = sums
 
     def add(self, tallies: Tallies) -> None:
-        for name, value in [*tallies.items(), ("updates", np.ones(()))]:
+        self.sums["updates"] = self.sums.get("updates", 0) + 1
+        for name, value in tallies.items():
             self.sums[name] = np.add(self.sums.get(name, 0), value, dtype=np.float64).tolist()
 
     def summary(self) -> Record:

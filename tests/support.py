@@ -1,0 +1,50 @@
+"""What several test files share."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+
+from sut.config import ModelConfig
+from sut.model import PADDING, Symbols, Transformer
+from sut.model.weights import blueprint, weights_of, with_weights
+
+TINY = str(Path(__file__).with_name("tiny.yaml"))
+SYMBOLS = Symbols(size=11, start=0, separator=1, classes=5)
+
+
+def small_config(**changes):
+    settings = {
+        "width": 16,
+        "steps": 4,
+        "threshold": 0.8,
+        "attention": {"experts": 3, "top_k": 2, "heads": 2, "head_dim": 4, "window": 2},
+        "feed_forward": {"experts": 4, "top_k": 2, "hidden": 12},
+    }
+    return ModelConfig(**settings | changes)
+
+
+def randomised(shapes: nnx.Module, seed=0):
+    """Weights large enough that tokens halt at different depths, drawn without compiling."""
+    rng = np.random.default_rng(seed)
+    weights = {
+        name: (name.endswith("scale") + 0.3 * rng.normal(size=x.shape)).astype(np.float32)
+        for name, x in weights_of(shapes).items()
+    }
+    return with_weights(shapes, jax.device_put(weights))
+
+
+def small_model(**changes) -> Transformer:
+    return randomised(blueprint(small_config(**changes), SYMBOLS))
+
+
+def random_ids(lengths, padded_length, seed=0):
+    ids = np.random.default_rng(seed).integers(SYMBOLS.classes, size=(len(lengths), padded_length))
+    real = np.arange(padded_length) < np.array(lengths)[:, None]
+    return np.where(real, ids, PADDING).astype(np.int32)
+
+
+def read_metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]

@@ -1,0 +1,121 @@
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sut
+from sut.data.text import stream_lines
+from sut.tasks.logic.formulas import LABELS
+from tests.support import TINY
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_help_does_not_import_jax():
+    arguments = [sys.executable, "-X", "importtime", "-m", "sut", "--help"]
+    result = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "predict" in result.stdout
+    assert "jax" not in result.stderr
+
+
+@pytest.mark.parametrize("name", ["train", "eval"])
+def test_the_root_scripts_are_the_commands(name):
+    result = subprocess.check_output([sys.executable, ROOT / f"{name}.py", "--help"], text=True)
+    assert result.startswith(f"usage: sut {name}")
+
+
+def test_eval_agrees_with_predict_and_shows_what_halting_saves(finished_run, command):
+    arguments = ("eval", finished_run, "--split", "valid", "model.threshold=0.5", "--json")
+    ((name, scores),) = json.loads(command(*arguments).out)["splits"].items()
+    model = sut.load(finished_run, ["model.threshold=0.5"])
+    pairs = model.task.pairs("valid")
+    predictions = model.explain([f"{pair.left.text}\t{pair.right.text}" for pair in pairs])
+    right = [p.output == pair.label for p, pair in zip(predictions, pairs, strict=True)]
+    assert (name, scores["examples"], scores["accuracy"]) == ("valid", len(pairs), np.mean(right))
+    assert scores["mean_depth"] == np.concatenate([p.depths for p in predictions]).mean() < 3
+    assert 0 < scores["macs"] < scores["macs_without_halting"]
+    assert scores["seconds"] > 0
+
+
+def test_eval_prints_every_split_and_takes_more_steps(finished_run, command):
+    result = command("eval", finished_run, "model.steps=5", "model.threshold=1")
+    rows = {line.split()[0]: line.split() for line in result.out.splitlines()[2:]}
+    assert list(rows) == ["valid", *(f"test{n}" for n in range(13))]
+    assert (rows["test7"][5], rows["test7"][7]) == ("5.00", "0%")
+
+
+def test_predict_answers_each_line_in_order(finished_run, command):
+    lines = ["( a ( and b ) )\ta", "", "(A(AND B))\tA", "( not " * 40 + "a" + " )" * 40 + "\tb"]
+    text = ("\ufeff" + "\r\n".join(lines)).encode()
+    result = command("predict", finished_run, "--json", stdin=text)
+    spaced, blank, typed, long = map(json.loads, result.out.splitlines())
+    assert spaced == typed
+    assert spaced["tokens"] == ["<start>", "and", "a", "b", "<sep>", "a"]
+    assert blank == {"output": "", "tokens": [], "depths": []}
+    assert long["output"] in LABELS
+    assert len(long["depths"]) == len(long["tokens"]) == 44
+    outputs = [spaced["output"], "", spaced["output"], long["output"]]
+    assert command("predict", finished_run, stdin=text).out.split("\n") == [*outputs, ""]
+    assert sut.load(finished_run).predict(lines) == outputs
+
+
+def test_the_trained_module_runs_by_itself(finished_run):
+    model = sut.load(finished_run)
+    ids = np.array([model.task.encode("a\t( not a )")])
+    logits = jax.jit(lambda module: module(ids).logits)(model.module)
+    assert [LABELS[logits.argmax()]] == model.predict(["a\t( not a )"])
+
+
+@pytest.mark.parametrize(
+    ("stdin", "message"),
+    [
+        (b"a\tb\na\t( b ( and\n", "line 2: malformed formula '( b ( and'"),
+        (b"a b\n", "line 1: 'a b' is not two formulas"),
+        (b"a\tb\n\xff\n", "line 2: this is not UTF-8"),
+        (b"a\t" + b"( not " * 200 + b"a" + b" )" * 200, "data.max_length is 512"),
+        (b"(" * 3_000_000, "line 1 is too long"),
+    ],
+    ids=["malformed", "one formula", "encoding", "long", "endless"],
+)
+def test_a_bad_input_is_named_with_its_line(finished_run, refused, stdin, message):
+    assert message in refused("predict", finished_run, stdin=stdin)
+
+
+def test_mistakes_get_one_clear_message(finished_run, refused, tmp_path):
+    missing = tmp_path / "missing"
+    assert "logic, logic-quick" in refused("train", "logic-fast")
+    assert "cannot find" in refused("train", TINY, f"data.path={missing}", "--out", tmp_path / "r")
+    assert "is not a run" in refused("eval", missing)
+    assert "no split 'test13'" in refused("eval", finished_run, "--split", "test13")
+    assert "model.width was 16" in refused("eval", finished_run, "model.width=8")
+    assert "data.notation was prefix" in refused("eval", finished_run, "data.notation=brackets")
+    assert "'--jsn'" in refused("info", "logic", "--jsn")
+
+
+def test_info_counts_what_a_run_really_has(finished_run, command):
+    model = sut.load(finished_run)
+    info = json.loads(command("info", TINY, "data.path=/no/data", "--json").out)
+    assert info["parameters"] == sum(weight.size for weight in model.weights.values())
+    assert info["memory_bytes"]["weights"] == 4 * info["parameters"]
+    assert f"{info['macs']:,}" in command("info", TINY).out
+
+
+class Trickle(io.BytesIO):
+    def read1(self, size):
+        return super().read1(3)
+
+
+@given(st.lists(st.text(st.characters(exclude_characters="\r\n\ufeff", codec="utf-8"))))
+def test_lines_survive_arriving_in_pieces(lines):
+    received = []
+    for first, piece in stream_lines(Trickle("".join(f"{x}\n" for x in lines).encode())):
+        assert first == len(received) + 1
+        received += piece
+    assert received == lines

@@ -1,0 +1,181 @@
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sut import UserError
+from sut.config import Config
+from sut.data.batching import Batch
+from sut.model import PADDING
+from sut.tasks.logic.formulas import parse, relation, to_prefix
+from sut.tasks.logic.generator import generate_pairs
+from sut.tasks.logic.task import HELD_OUT, LogicTask
+
+# Each formula is drawn in the published spelling, in prefix notation and as Python.
+FORMULAS = st.recursive(
+    st.sampled_from("abcdef").map(lambda name: (name, name, name)),
+    lambda inner: (
+        inner.map(lambda x: (f"( not {x[0]} )", f"not {x[1]}", f"(not {x[2]})"))
+        | st.builds(
+            lambda x, op, y: (
+                f"( {x[0]} ( {op} {y[0]} ) )",
+                f"{op} {x[1]} {y[1]}",
+                f"({x[2]} {op} {y[2]})",
+            ),
+            inner,
+            st.sampled_from(["and", "or"]),
+            inner,
+        )
+    ),
+    max_leaves=8,
+)
+
+
+def logic_task(layout="classifier", **data):
+    return LogicTask(Config(data={"generated_pairs": 4000} | data, model={"layout": layout}))
+
+
+@pytest.mark.parametrize(
+    ("label", "left", "right"),
+    [
+        ("=", "a", "( not ( not a ) )"),
+        ("=", "( not ( a ( and b ) ) )", "( ( not a ) ( or ( not b ) ) )"),
+        ("<", "( a ( and b ) )", "a"),
+        (">", "( a ( or b ) )", "b"),
+        ("^", "c", "( not c )"),
+        ("|", "( a ( and b ) )", "( not a )"),
+        ("v", "( a ( or b ) )", "( not a )"),
+        ("#", "a", "f"),
+    ],
+)
+def test_the_labeller_on_worked_examples(label, left, right):
+    assert relation(parse(left), parse(right)) == label
+
+
+@given(FORMULAS)
+def test_a_formula_is_read_as_python_reads_it(formula):
+    published, prefix, python = formula
+    rows = [
+        dict(zip("fedcba", values, strict=True)) for values in itertools.product([0, 1], repeat=6)
+    ]
+    assert parse(published).table == sum(bool(eval(python, row)) << n for n, row in enumerate(rows))
+    assert to_prefix(published) == prefix
+    assert parse(published.replace("( ", "(").replace(" )", ")").upper()) == parse(published)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "g", "a b", "( a )", "( not a", "( not a ) )", "( a and b )", "( a ( not b ) )"]
+)
+def test_a_malformed_formula_is_quoted(text):
+    with pytest.raises(UserError, match="malformed formula") as error:
+        parse(text)
+    assert repr(text) in str(error.value)
+
+
+def test_deep_nesting_does_not_exhaust_the_stack():
+    assert parse("( not " * 5000 + "a" + " )" * 5000).table == parse("a").table
+
+
+def test_generated_pairs_are_distinct_seeded_and_correctly_labelled():
+    pairs = generate_pairs(3000, seed=0)
+    assert pairs == generate_pairs(3000, seed=0) != generate_pairs(3000, seed=1)
+    assert len(set(pairs)) == len(pairs)
+    assert all(p.label == relation(parse(p.left.text), parse(p.right.text)) for p in pairs)
+    assert 0.45 < Counter(pair.label for pair in pairs)["#"] / len(pairs) < 0.6
+
+
+def test_generated_training_data_stops_at_six_operators_and_shares_no_pair_with_the_rest():
+    task = logic_task()
+    splits = {name: task.pairs(name) for name in ["train", "valid", *task.test_splits]}
+    assert max(pair.operators for pair in splits["train"] + splits["valid"]) == 6
+    assert {pair.operators for pair in splits["test9"]} == {9}
+    assert max(Counter(itertools.chain(*splits.values())).values()) == 1
+
+
+@pytest.mark.parametrize("split", "ABC")
+def test_a_systematic_split_keeps_its_pattern_out_of_training_even_when_augmented(split):
+    task = logic_task(split=split, augment=True)
+
+    def has_pattern(text):
+        return any(pattern in text for pattern in HELD_OUT[split])
+
+    assert task.pairs("test")
+    assert all(has_pattern(f"{p.left.text} {p.right.text}") for p in task.pairs("test"))
+    assert min(pair.operators for pair in task.pairs("test")) == 7
+    assert not any(has_pattern(source) for source, _ in augmented(task))
+
+
+def augmented(task):
+    examples = task.examples("train")
+    rows = len(examples) + 1
+    batch = Batch(examples.source.padded(rows, 70), examples.target.padded(rows, 1))
+    source, target = task.augment(batch, np.random.default_rng(0))
+    assert (source[-1] == PADDING).all()
+    assert (source != batch.source).any(1).mean() > 0.9
+    return [
+        (task.decode(ids[ids != PADDING]).removeprefix("<start> "), task.decode(label))
+        for ids, label in zip(source[:-1], target[:-1], strict=True)
+    ]
+
+
+@pytest.mark.parametrize("layout", ["classifier", "encoder-decoder"])
+def test_augmented_pairs_keep_true_labels(layout):
+    for source, label in augmented(logic_task(layout, augment=True)):
+        assert relation(*map(parse, source.split("<sep>"))) == label
+
+
+def test_inputs_are_spelled_in_the_notation_of_the_run():
+    def spelled(task):
+        return task.decode(task.encode("(A(AND(NOT b)))\tc"))
+
+    assert spelled(logic_task("encoder-decoder")) == "( a ( and ( not b ) ) ) <sep> c"
+    assert spelled(logic_task(notation="prefix")) == "<start> and a not b <sep> c"
+
+
+CLEAN = "<\t( a ( and b ) )\ta\nv\t( a ( or b ) )\t( not a )\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\t", ","),
+        CLEAN.replace("\t", ";") + ";;\n",
+        "\n" + CLEAN.upper().replace("\n", "\n\n"),
+        CLEAN.replace("( ", "(").replace(" )", ")").rstrip(),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text):
+    (tmp_path / "test1").write_text(CLEAN)
+    (tmp_path / "test2").write_bytes(text.encode())
+    task = logic_task(path=str(tmp_path))
+    assert task.pairs("test2") == task.pairs("test1")
+    assert [pair.label for pair in task.pairs("test1")] == ["<", "v"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"label\tlhs\trhs\n", "line 1: 'label.*header"),
+        (b"#\ta\tb\n#\ta\t( b\n", "line 2: malformed formula '\\( b'"),
+        (b"#\ta\tb\n\n#\t\xe9\tb\n", "line 3: this is not UTF-8"),
+        (b"=\ta\t" + b"( not " * 200 + b"a" + b" )" * 200, "line 1: .* 603 tokens"),
+    ],
+)
+def test_a_fault_in_a_file_is_named_with_its_line(tmp_path, content, message):
+    (tmp_path / "test1").write_bytes(content)
+    with pytest.raises(UserError, match=f"test1, {message}"):
+        logic_task(path=str(tmp_path)).examples("test1")
+
+
+def test_training_reads_train0_to_train6_alone_and_keeps_every_tenth_pair(tmp_path):
+    pairs = generate_pairs(1000, seed=0)[:70]
+    for n in range(13):
+        lines = [f"{p.label}\t{p.left.text}\t{p.right.text}\n" for p in pairs[10 * n : 10 * n + 10]]
+        (tmp_path / f"train{n}").write_text("".join(lines) or "must not be read")
+    task = logic_task(path=str(tmp_path))
+    assert task.pairs("valid") == pairs[9::10]
+    assert task.pairs("train") == [pair for pair in pairs if pair not in pairs[9::10]]

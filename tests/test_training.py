@@ -1,0 +1,148 @@
+"""Whole runs of a tiny model, in this process."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import sut
+from sut.config_files import load_config
+from sut.storage.run_folder import RunFolder
+from sut.tasks import make_task
+from sut.training.health import find_problems
+from sut.training.optimizer import make_optimizer
+from sut.training.update import Updater
+from tests.support import TINY, read_metrics, small_config
+
+
+def test_a_run_learns_and_logs(finished_run):
+    records = read_metrics(finished_run)
+    assert [record["update"] for record in records] == list(range(4, 41, 4))
+    assert records[-1]["loss"] < records[0]["loss"] - 0.2
+    assert [record["update"] for record in records if "valid" in record] == [20, 40]
+    assert sum(records[-1]["expert_load"]["encoder/feed_forward"]) == pytest.approx(1, abs=1e-4)
+    depths = records[-1]["halting_depth"]["encoder"]
+    assert np.dot(depths, [1, 2, 3]) == pytest.approx(records[-1]["mean_depth"], abs=1e-4)
+    (events,) = (finished_run / "tensorboard").iterdir()
+    assert b"expert_load/encoder/feed_forward/3" in events.read_bytes()
+    assert load_config(finished_run / "config.yaml") == load_config(TINY)
+
+
+def test_the_latest_and_the_best_checkpoint_are_kept(finished_run):
+    scores = {r["update"]: r["valid"] for r in read_metrics(finished_run) if "valid" in r}
+    best = max(scores, key=lambda update: (scores[update]["accuracy"], -scores[update]["loss"]))
+    assert {int(path.name) for path in (finished_run / "checkpoints").iterdir()} == {best, 40}
+    assert sut.load(finished_run).update == best
+    assert sut.load(finished_run, ["eval.checkpoint=latest"]).update == 40
+
+
+def test_raising_the_updates_continues_the_run(run, command):
+    before = read_metrics(run)
+    result = command("train", TINY, "train.updates=48", "--out", run, "--json")
+    assert result.status == 0
+    assert "resuming after update 40" in result.err
+    assert "tokens/s" in result.err
+    assert len(json.loads(result.out)["splits"]) == 14
+    assert read_metrics(run)[:-2] == before
+    assert [record["update"] for record in read_metrics(run)[-2:]] == [44, 48]
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(run, command):
+    before = sut.load(run, ["eval.checkpoint=latest"]).weights
+    settings = ["train.updates=60", "optimizer.learning_rate=1e30", "train.checkpoint_every=1"]
+    result = command("train", TINY, *settings, "--out", run)
+    assert result.status == 1
+    assert "non-finite" in result.err
+    assert "last good checkpoint, of update 40" in result.err
+    after = sut.load(run, ["eval.checkpoint=latest"]).weights
+    jax.tree.map(np.testing.assert_array_equal, after, before)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model.width=32", "its model.width is 16, not 32"),
+        ("train.seed=1", "its train.seed is 0, not 1"),
+        ("train.updates=30", "already had 40 updates"),
+    ],
+)
+def test_a_different_run_is_refused_and_nothing_is_lost(run, refused, setting, message):
+    def contents():
+        return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+    before = contents()
+    assert message in refused("train", TINY, setting, "--out", run)
+    assert contents() == before
+
+
+def test_different_data_is_refused(run, refused, tmp_path):
+    for n in range(7):
+        (tmp_path / f"train{n}").write_text("#\ta\tb\n" * 5)
+    assert "different data" in refused("train", TINY, f"data.path={tmp_path}", "--out", run)
+
+
+def test_a_second_trainer_is_refused(run, refused):
+    with RunFolder(run).claim():
+        assert "another trainer" in refused("train", TINY, "--out", run)
+
+
+def test_a_folder_of_other_work_is_not_overwritten(tmp_path, refused):
+    (tmp_path / "config.yaml").write_text("mine")
+    assert "would overwrite" in refused("train", TINY, "--out", tmp_path)
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_a_damaged_checkpoint_and_a_later_format_are_named(run, refused):
+    for path in run.glob("checkpoints/*/weights/**/manifest.ocdbt"):
+        path.write_bytes(b"")
+    assert "cannot read the checkpoint" in refused("predict", run)
+    (run / "run.json").write_text('{"format_version": 2}')
+    assert "format version 2" in refused("predict", run)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_the_stored_names_and_shapes_of_format_1(optimizer, request):
+    """If this fails, stored runs no longer open: raise the format version and migrate them."""
+    config = load_config("logic", ["model.segment_embedding=true", f"optimizer.name={optimizer}"])
+    state = Updater(config, make_task(config).symbols).state_shapes()
+    expected = json.loads(request.path.with_name("format_1.json").read_text())
+    assert {name: list(x.shape) for name, x in state.weights.items()} == expected["weights"]
+    paths = [path for path, _ in jax.tree.leaves_with_path(state.optimizer)]
+    names = {jax.tree_util.keystr(path, simple=True, separator="/") for path in paths}
+    parts = {name.rpartition("/")[0] if "." in name else name for name in names}
+    assert sorted(parts) == expected[optimizer]
+    assert make_task(config).spell(range(20)) == expected["tokens"].split()
+
+
+def test_muon_orthogonalises_each_expert_by_itself():
+    config = load_config("logic-quick", ["optimizer.warmup=0"]).optimizer
+    optimizer = make_optimizer(config, updates=10)
+    sizes = np.array([1, 1e-3], np.float32)[:, None, None]
+    gradient = {"up.kernel": sizes * np.random.default_rng(0).normal(size=(2, 8, 32)).astype("f")}
+    changes, _ = jax.jit(optimizer.update)(gradient, optimizer.init(gradient), gradient)
+    singular_values = np.linalg.svd(changes["up.kernel"], compute_uv=False)
+    assert singular_values.max() < 2 * singular_values.min()
+
+
+@pytest.mark.parametrize(
+    ("load", "depths", "expected"),
+    [
+        ([0.3, 0.2, 0.3, 0.2], [0.1, 0.2, 0.3, 0.4], []),
+        ([0.3, 0.2, 0.3, 0.2], [0, 0, 0, 1], []),
+        ([0.5, 0.01, 0.49, 0], [0.1, 0.2, 0.3, 0.4], ["routing has collapsed"]),
+        ([0.3, 0.2, 0.3, 0.2], [0.99, 0.01, 0, 0], ["tokens halt all at once"]),
+    ],
+)
+def test_collapse_is_spotted(load, depths, expected):
+    record = {"expert_load": {"encoder/feed_forward": load}, "halting_depth": {"encoder": depths}}
+    problems = find_problems(record, small_config())
+    assert [problem.partition(" in ")[0] for problem in problems.values()] == expected
+
+
+def test_an_encoder_decoder_trains_and_warns_once_when_all_tokens_halt(tmp_path, command):
+    settings = ["model.layout=encoder-decoder", "model.halting_bias=30", "model.dropout=0"]
+    settings += ["model.feed_forward.experts=1", "model.feed_forward.top_k=1", "train.updates=8"]
+    result = command("train", TINY, *settings, "--out", tmp_path, "--json")
+    assert result.err.count("warning: tokens halt all at once in the decoder") == 1
+    assert json.loads(result.out)["splits"]["valid"]["mean_depth"] == 1
