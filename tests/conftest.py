@@ -2,9 +2,9 @@ import io
 import os
 import shutil
 import sys
+from contextlib import suppress
 from typing import NamedTuple
 
-import hypothesis
 import pytest
 
 # Never look for a TPU or a cluster. Set JAX_PLATFORMS=cuda,cpu to test on a GPU.
@@ -13,8 +13,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("seeded")
+with suppress(ModuleNotFoundError):  # test_reference.py must run with pytest alone.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 class Result(NamedTuple):

@@ -1,7 +1,12 @@
+import re
+from pathlib import Path
+
 import pytest
+import yaml
 
 from sut import UserError
-from sut.config_files import dump_config, load_config, preset_names
+from sut.config import Config
+from sut.config_files import dump_config, flatten, load_config, preset_names
 
 
 @pytest.mark.parametrize("name", preset_names())
@@ -9,6 +14,12 @@ def test_each_preset_loads_and_survives_being_stored(name, tmp_path):
     config = load_config(name)
     (tmp_path / "config.yaml").write_text(dump_config(config))
     assert load_config(tmp_path / "config.yaml") == config
+
+
+def test_the_docs_give_every_key_with_its_default():
+    page = (Path(__file__).parent.parent / "docs/configuration.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `([\w.]+)` \| `(.+?)` \|", page, re.MULTILINE)
+    assert {key: yaml.safe_load(default) for key, default in rows} == flatten(Config())
 
 
 def test_logic_quick_is_a_real_sut():

@@ -1,4 +1,6 @@
+import re
 from functools import cache, partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -165,3 +167,11 @@ def test_a_sampled_last_expert_is_drawn_from_the_others_in_proportion():
     others = np.where(p == p.max(), 0, p) / (1 - p.max())
     shares = np.bincount(routing.chosen[0, :, 1], minlength=5) / 20_000
     np.testing.assert_allclose(shares, others, atol=0.015)
+
+
+def test_the_examples_in_the_docs_run():
+    page = (Path(__file__).parent.parent / "docs/model.md").read_text(encoding="utf-8")
+    names = {}
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert weights_of(names["gradients"])["classifier.bias"][2] < 0
+    assert names["looped"].output.shape == names["y"].shape == (2, 7, 32)
