@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from sut import __version__
@@ -60,13 +61,19 @@ def _build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     subjects = {
         "config": "a preset, such as logic-quick or logic, or the path of a YAML file",
-        "run": "the folder that `sut train` wrote",
+        "run": "a folder that `sut train` or `sut export` wrote",
     }
 
-    def add(name: str, function: str, subject: str, summary: str) -> argparse.ArgumentParser:
+    def add(
+        name: str, function: str, subject: str, summary: str, *files: str
+    ) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(function=function)
         command.add_argument(subject, metavar=subject.upper(), help=subjects[subject])
+        for file in files:
+            command.add_argument(
+                file, metavar=file.upper(), type=Path, help="a file, one to a line"
+            )
         command.add_argument(
             "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="config settings"
         )
@@ -87,7 +94,21 @@ def _build_parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help="only this split; can be repeated",
     )
+    hypotheses = evaluate.add_mutually_exclusive_group()
+    hypotheses.add_argument(
+        "--write-hypotheses", type=Path, metavar="FILE", help="write the outputs for one --split"
+    )
+    hypotheses.add_argument(
+        "--hypotheses",
+        type=Path,
+        metavar="FILE",
+        help="score these outputs for one --split instead; RUN can then be a CONFIG",
+    )
     add("predict", "predict", "run", "Answer each line of stdin. A logic input is lhs TAB rhs.")
+    add("score", "score", "run", "Print the log-probability of each target.", "sources", "targets")
+    export = add("export", "export", "run", "Write the weights, config and vocabulary alone.")
+    export.add_argument("--out", required=True, metavar="DIR", help="a new folder")
+    add("prepare", "prepare", "config", "Only read the data, train the vocabulary and tokenise.")
     info = add(
         "info", "info", "config", "Print parameters, MACs and memory, without data or weights."
     )

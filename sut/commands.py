@@ -5,31 +5,47 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from io import BufferedIOBase
+from itertools import islice
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from sut import tables
 from sut.config_files import load_config
-from sut.data.text import stream_lines
-from sut.inference.trained import TrainedModel
+from sut.data.parallel import ParallelFiles
+from sut.data.text import read_lines, stream_lines, write_lines
+from sut.errors import UserError
+from sut.inference.trained import Evaluation, TrainedModel
+from sut.storage.export_folder import ExportFolder
+from sut.storage.models import open_folder
 from sut.storage.run_folder import RunFolder
-from sut.tasks import make_task
+from sut.tasks import Task, choose_splits, make_task
 from sut.training.footprint import footprint
 from sut.training.loop import Trainer
+
+SCORE_CHUNK_PAIRS = 10_000
 
 
 def train(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
-    task, run = make_task(config), RunFolder(arguments.out or f"runs/{Path(arguments.config).stem}")
+    run = RunFolder(arguments.out or f"runs/{Path(arguments.config).stem}")
     with run.claim():
-        print(f"preparing data for {run.path}", file=sys.stderr)
-        Trainer(config, task, run).train()
-        _print_scores(TrainedModel.open(run.path, task=task), (), arguments.json)
+        trainer = Trainer(config, run)
+        trainer.train()
+        _score_splits(TrainedModel.open(run.path, task=trainer.task), (), arguments.json)
 
 
 def evaluate(arguments: Namespace) -> None:
+    if (arguments.hypotheses or arguments.write_hypotheses) and len(arguments.split) != 1:
+        raise UserError("a file of hypotheses is for one split. Name it, as in `--split test`.")
+    if arguments.hypotheses:
+        _score_hypotheses(arguments)
+        return
     model = TrainedModel.open(arguments.run, arguments.overrides)
-    _print_scores(model, arguments.split, arguments.json)
+    if path := arguments.write_hypotheses:
+        write_lines(path, [], mode="a")  # Fail before the slow part, and lose nothing yet.
+    found = _score_splits(model, arguments.split, arguments.json)
+    if path:
+        write_lines(path, found[arguments.split[0]].outputs)
 
 
 def predict(arguments: Namespace) -> None:
@@ -49,10 +65,69 @@ def info(arguments: Namespace) -> None:
         tables.print_footprint(found)
 
 
-def _print_scores(model: TrainedModel, names: Sequence[str], as_json: bool) -> None:
-    print(f"scoring the checkpoint of update {model.update}", file=sys.stderr)
-    splits = model.evaluate(names)
-    if as_json:
-        print(json.dumps({"update": model.update, "splits": splits}))
+def score(arguments: Namespace) -> None:
+    model = TrainedModel.open(arguments.run, arguments.overrides)
+    files = ParallelFiles([(arguments.sources, arguments.targets)])
+    count, pairs = (
+        sum(1 for _ in files),
+        iter(files),
+    )  # Unequal files are refused before any output.
+    for start in range(0, count, SCORE_CHUNK_PAIRS):
+        sources, targets = zip(*islice(pairs, SCORE_CHUNK_PAIRS), strict=True)
+        for value in model.score(sources, targets, start + 1):
+            print(json.dumps({"log_probability": value}) if arguments.json else f"{value:.6f}")
+
+
+def export(arguments: Namespace) -> None:
+    model, folder = (
+        TrainedModel.open(arguments.run, arguments.overrides),
+        ExportFolder(arguments.out),
+    )
+    folder.write(model.config, model.task, model.weights, model.updates)
+    report = {"folder": str(folder.path), "updates": model.updates}
+    print(json.dumps(report) if arguments.json else f"exported {_origin(model)} to {folder.path}")
+
+
+def prepare(arguments: Namespace) -> None:
+    report = make_task(load_config(arguments.config, arguments.overrides)).prepare()
+    print(json.dumps(report) if arguments.json else tables.describe_data(report))
+
+
+def _score_splits(
+    model: TrainedModel, names: Sequence[str], as_json: bool
+) -> dict[str, Evaluation]:
+    print(f"scoring {_origin(model)}", file=sys.stderr)
+    found = model.evaluate(names)
+    splits = {name: evaluation.scores for name, evaluation in found.items()}
+    _print_scores({"updates": model.updates, "splits": splits}, model.task, as_json)
+    return found
+
+
+def _score_hypotheses(arguments: Namespace) -> None:
+    """This needs no model, so a config can stand in for a run."""
+    folder = open_folder(arguments.run)
+    if folder.marker.exists():
+        task = make_task(folder.read_config(arguments.overrides))
     else:
-        tables.print_scores(splits, model.task.metric, model.task.test_splits)
+        task = make_task(load_config(arguments.run, arguments.overrides))
+    (split,) = choose_splits(task, arguments.split)
+    outputs, (_, references) = list(read_lines(arguments.hypotheses)), task.lines(split)
+    if len(outputs) != len(references) or not outputs:
+        raise UserError(
+            f"{arguments.hypotheses} has {len(outputs)} lines and the {split} split has "
+            f"{len(references)}. Give one hypothesis for each example."
+        )
+    scores = {"examples": len(outputs), **task.score(outputs, references)}
+    _print_scores({"splits": {split: scores}}, task, arguments.json)
+
+
+def _print_scores(report: dict[str, Any], task: Task, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report))
+    else:
+        tables.print_scores(report["splits"], task.test_splits)
+
+
+def _origin(model: TrainedModel) -> str:
+    which = "the checkpoint of update" if len(model.updates) == 1 else "the mean of updates"
+    return f"{which} {', '.join(map(str, model.updates))}"

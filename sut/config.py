@@ -15,10 +15,19 @@ from pydantic import (
     model_validator,
 )
 
+
+def _absolute(path: str) -> str:
+    """A run stores its config, and must find its data from any folder."""
+    return str(Path(path).expanduser().resolve())
+
+
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
-# A run stores its config, and must find its data from any folder.
-AbsolutePath = Annotated[str, AfterValidator(lambda path: str(Path(path).expanduser().resolve()))]
+AbsolutePath = Annotated[str, AfterValidator(_absolute)]
+AbsolutePaths = Annotated[
+    str, AfterValidator(lambda paths: ",".join(_absolute(p.strip()) for p in paths.split(",")))
+]
+Language = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
 class Section(BaseModel):
@@ -74,15 +83,39 @@ class ModelConfig(Section):
 
 
 class DataConfig(Section):
-    task: Literal["logic"] = "logic"
+    task: Literal["logic", "translation", "cfq"] = "logic"
     path: AbsolutePath | None = None
-    split: Literal["A", "B", "C"] | None = None
-    notation: Literal["brackets", "prefix"] = "brackets"
+    split: Literal["A", "B", "C", "mcd1", "mcd2", "mcd3"] | None = None
     max_length: Annotated[int, Field(gt=0, le=8192)] = 512
+    # Logic.
+    notation: Literal["brackets", "prefix"] = "brackets"
     generated_pairs: Annotated[int, Field(ge=1000, le=10_000_000)] = 500_000
     seed: Seed = 0
     generated_tests: PositiveInt | None = None
     augment: bool = False
+    # Translation.
+    train: AbsolutePaths | None = None
+    valid: AbsolutePaths | None = None
+    test: AbsolutePaths | None = None
+    source_lang: Language = "en"
+    target_lang: Language = "de"
+    dataset: Literal["wmt14_translate/de-en"] | None = None
+    # Translation and CFQ.
+    vocabulary_size: Annotated[int, Field(ge=300, le=2**16)] = 8000
+    vocabulary_pairs: PositiveInt = 1_000_000
+    max_train_length: Annotated[int, Field(gt=1, le=8192)] = 256
+    max_ratio: Annotated[float, Field(ge=1)] | None = None
+    cache: AbsolutePath | None = None
+    tfds_dir: AbsolutePath | None = None
+    archives: AbsolutePath | None = None
+
+    @model_validator(mode="after")
+    def _split_of_the_task(self) -> Self:
+        splits = {"logic": ("A", "B", "C"), "cfq": ("mcd1", "mcd2", "mcd3")}.get(self.task, ())
+        if self.split and self.split not in splits:
+            advice = f"Choose from {', '.join(splits)}" if splits else "Leave it unset"
+            raise ValueError(f"split={self.split} is not a split of {self.task}. {advice}")
+        return self
 
 
 class LossConfig(Section):
@@ -115,11 +148,20 @@ class TrainConfig(Section):
     validate_every: PositiveInt = 1000
     validation_examples: PositiveInt | None = None
     checkpoint_every: PositiveInt = 1000
+    keep_best: PositiveInt = 1
+
+
+class DecodeConfig(Section):
+    beam: Annotated[int, Field(gt=0, le=256)] = 4
+    length_penalty: Annotated[float, Field(ge=0, le=5)] = 1.0
+    length_ratio: NonNegativeFloat = 2.0
+    length_extra: PositiveInt = 10
 
 
 class EvalConfig(Section):
     batch_tokens: PositiveInt = 4096
     checkpoint: Literal["best", "latest"] = "best"
+    average: PositiveInt = 1
 
 
 class Config(Section):
@@ -128,4 +170,20 @@ class Config(Section):
     loss: LossConfig = LossConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
+    decode: DecodeConfig = DecodeConfig()
     eval: EvalConfig = EvalConfig()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.data.task != "logic" and self.model.layout == "classifier":
+            raise ValueError(
+                f"model.layout=classifier cannot do {self.data.task}. Use encoder-decoder"
+            )
+        if self.data.task != "logic" and self.model.segment_embedding:
+            raise ValueError("model.segment_embedding=true is for logic alone. Set it to false")
+        if self.eval.average > self.train.keep_best:
+            raise ValueError(
+                f"eval.average={self.eval.average} is more than the {self.train.keep_best} best "
+                "checkpoints that train.keep_best keeps. Lower it"
+            )
+        return self

@@ -134,8 +134,9 @@ def _validate(settings: dict[str, _Setting]) -> Config:
             text, origin = settings[key]
             raise UserError(f"{origin}: {key} cannot be {quote(text)}. {advice}.") from error
         # A rule between keys. Its message opens with the key at fault.
-        culprit = settings.get(f"{key}.{advice.partition('=')[0]}")
-        raise UserError(f"{culprit.origin + ': ' if culprit else ''}{key}.{advice}.") from error
+        message = f"{key}.{advice}".removeprefix(".")
+        culprit = settings.get(message.partition("=")[0])
+        raise UserError(f"{culprit.origin + ': ' if culprit else ''}{message}.") from error
 
 
 _KEYS = list(flatten(Config()))

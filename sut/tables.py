@@ -7,6 +7,19 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+# Each score's heading and format.
+_COLUMNS = {
+    "examples": ("examples", "{}"),
+    "accuracy": ("accuracy", "{:.1%}"),
+    "bleu": ("sacreBLEU", "{:.2f}"),
+    "chrf": ("chrF", "{:.2f}"),
+    "tokenised_compound_split_bleu": ("paper BLEU*", "{:.2f}"),
+    "mean_depth": ("depth", "{:.2f}"),
+    "macs_each": ("MACs each", "{:.1f}M"),
+    "saved": ("saved", "{:.0%}"),
+    "seconds": ("seconds", "{:.2f}"),
+}
+
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> None:
     """The first `labels` columns are words, and the others numbers."""
@@ -19,25 +32,38 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], labels: 
     Console(markup=False, highlight=False, emoji=False, width=200).print(table)
 
 
-def print_scores(
-    splits: Mapping[str, Mapping[str, Any]], metric: str, notes: Mapping[str, str]
-) -> None:
-    def cells(scores: Mapping[str, Any]) -> list[str]:
-        if not scores["examples"]:
-            return ["0", *"-" * 5]
-        return [
-            str(scores["examples"]),
-            f"{scores[metric]:.1%}",
-            f"{scores['mean_depth']:.2f}",
-            f"{scores['macs'] / scores['examples'] / 1e6:.1f}M",
-            f"{1 - scores['macs'] / scores['macs_without_halting']:.0%}",
-            f"{scores['seconds']:.2f}",
-        ]
+def print_scores(splits: Mapping[str, Mapping[str, Any]], notes: Mapping[str, str]) -> None:
+    """A column for each score that the splits have."""
+    rows = {name: _with_savings(scores) for name, scores in splits.items()}
+    shown = [key for key in _COLUMNS if any(row.get(key) is not None for row in rows.values())]
+
+    def cells(row: Mapping[str, Any]) -> list[str]:
+        return ["-" if row.get(k) is None else _COLUMNS[k][1].format(row[k]) for k in shown]
 
     print_table(
-        ["split", "", "examples", metric, "depth", "MACs each", "saved", "seconds"],
-        ([name, notes.get(name, ""), *cells(scores)] for name, scores in splits.items()),
+        ["split", "", *(_COLUMNS[key][0] for key in shown)],
+        ([name, notes.get(name, ""), *cells(row)] for name, row in rows.items()),
         labels=2,
+    )
+    for signature in {row["signature"] for row in rows.values() if "signature" in row}:
+        print(f"sacreBLEU signature: {signature}")
+        print("* Tokenised with compounds split, as in the paper. Never compare it with sacreBLEU.")
+
+
+def _with_savings(scores: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not scores.get("macs"):
+        return scores
+    saved = 1 - scores["macs"] / scores["macs_without_halting"]
+    return {**scores, "macs_each": scores["macs"] / scores["examples"] / 1e6, "saved": saved}
+
+
+def describe_data(report: Mapping[str, Any]) -> str:
+    if "dropped" not in report:
+        return f"{report['pairs']:,} training pairs"
+    reasons = ", ".join(f"{n:,} {why.replace('_', ' ')}" for why, n in report["dropped"].items())
+    return (
+        f"{report['kept']:,} of {report['pairs']:,} training pairs kept (dropped: {reasons}), "
+        f"in {report['vocabulary']:,} pieces, at {report['folder']}"
     )
 
 

@@ -12,6 +12,7 @@ from sut.model import PADDING, Symbols, Transformer
 from sut.model.weights import blueprint, weights_of, with_weights
 
 TINY = str(Path(__file__).with_name("tiny.yaml"))
+TINY_TRANSLATION = str(Path(__file__).with_name("tiny_translation.yaml"))
 SYMBOLS = Symbols(size=11, start=0, separator=1, classes=5)
 
 
@@ -48,3 +49,17 @@ def random_ids(lengths, padded_length, seed=0):
 
 def read_metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def number_pairs(count, seed):
+    """A toy language pair: digits named in English, and in German."""
+    names = np.array([["one", "eins"], ["two", "zwei"], ["three", "drei"], ["five", "fünf"]])
+    rng = np.random.default_rng(seed)
+    rows = (names[rng.integers(4, size=rng.integers(2, 6))] for _ in range(count))
+    return [(" ".join(row[:, 0]), " ".join(row[:, 1])) for row in rows]
+
+
+def write_parallel(prefix, pairs):
+    for side, language in enumerate(("en", "de")):
+        Path(f"{prefix}.{language}").write_bytes("".join(f"{p[side]}\n" for p in pairs).encode())
+    return prefix

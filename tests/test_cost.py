@@ -1,20 +1,31 @@
 import numpy as np
 import pytest
 
-from sut.config import ModelConfig
+from sut.config_files import load_config
 from sut.inference.cost import count_macs, without_halting
-from sut.model import Symbols
+from sut.model.weights import blueprint, weights_of
+from sut.tasks import make_task
 from tests.support import SYMBOLS, small_config
 
 
-def test_wmt_base_costs_what_the_paper_says():
-    config = ModelConfig(
-        width=512,
-        attention={"experts": 24, "top_k": 4, "heads": 4, "head_dim": 64, "window": 63},
-        feed_forward={"experts": 24, "top_k": 4, "hidden": 512},
-    )
+@pytest.mark.parametrize(
+    ("preset", "parameters", "macs", "tolerance"),
+    [
+        ("wmt14-base", 66e6, 787e6, 0.02),
+        ("wmt14-big", 110e6, 787e6, 0.02),
+        ("wmt14-ut-base", 64e6, 1998e6, 0.06),
+        ("wmt14-ut-big", 105e6, 3707e6, 0.06),
+        ("wmt14-transformer-base", 65e6, 604e6, 0.06),
+        ("wmt14-transformer-big", 210e6, 2090e6, 0.06),
+    ],
+)
+def test_the_wmt_presets_have_the_sizes_in_the_paper(preset, parameters, macs, tolerance):
+    config = load_config(preset)
+    symbols = make_task(config).symbols
+    weights = weights_of(blueprint(config.model, symbols))
+    assert sum(x.size for x in weights.values()) == pytest.approx(parameters, rel=tolerance)
     depths = {"encoder": np.full((1, 10), 6), "decoder": np.full((1, 10), 6)}
-    assert count_macs(config, Symbols(37_000), depths) == pytest.approx(787e6, rel=0.02)
+    assert count_macs(config.model, symbols, depths) == pytest.approx(macs, rel=tolerance)
 
 
 def test_a_count_by_hand_with_halting_and_padding():

@@ -1,3 +1,4 @@
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -5,6 +6,7 @@ from unittest.mock import Mock, patch
 
 import pytest
 
+import sut
 from sut.data.tensorflow_datasets import KEYS_FILE, WMT, read_split
 from sut.errors import UserError
 from tests.archives import WMT14_CORPORA, write_cfq_archive, write_wmt14_archives
@@ -171,3 +173,42 @@ def test_a_missing_package_names_the_extra(package, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(UserError, match=r'pip install "\.\[tfds\]"'):
         read_split(WMT, "train", tmp_path, None)
+
+
+@pytest.mark.parametrize(("preset", "metric"), [("wmt14-base", "bleu"), ("cfq", "accuracy")])
+@pytest.mark.usefixtures("compilation_cache")
+def test_from_the_archives_to_training_and_scores(tmp_path, command, monkeypatch, preset, metric):
+    write_wmt14_archives(tmp_path / "archives", TRAIN, VALID, TEST)
+    write_cfq_archive(tmp_path / "archives", CFQ)
+    layers = [
+        f"model.{layer}.{n}=1"
+        for layer in ("attention", "feed_forward")
+        for n in ("experts", "top_k")
+    ]
+    small = [
+        "model.width=8",
+        "model.steps=1",
+        "model.dropout=0",
+        "data.vocabulary_size=400",
+        *layers,
+    ]
+    small += [
+        "train.updates=2",
+        "train.buckets=1",
+        "train.batch_tokens=64",
+        "eval.batch_tokens=256",
+    ]
+    places = [f"data.archives={tmp_path / 'archives'}", f"data.cache={tmp_path / 'cache'}"]
+    result = command("train", preset, *small, *places, "--out", tmp_path / "run", "--json")
+    scores = json.loads(result.out)["splits"]["test"]
+    assert scores["examples"] == (len(TEST) if metric == "bleu" else len(CFQ["test"]))
+    assert 0 <= scores[metric] < 1
+
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)  # Only the data step needs it.
+    task = sut.load(tmp_path / "run").task
+    references = task.lines("test")[1]
+    assert task.score(references, references)[metric] == pytest.approx(
+        100 if metric == "bleu" else 1
+    )
+    if metric == "bleu":
+        assert references == [german for _, german in TEST]

@@ -33,8 +33,8 @@ def test_the_latest_and_the_best_checkpoint_are_kept(finished_run):
     scores = {r["update"]: r["valid"] for r in read_metrics(finished_run) if "valid" in r}
     best = max(scores, key=lambda update: (scores[update]["accuracy"], -scores[update]["loss"]))
     assert {int(path.name) for path in (finished_run / "checkpoints").iterdir()} == {best, 40}
-    assert sut.load(finished_run).update == best
-    assert sut.load(finished_run, ["eval.checkpoint=latest"]).update == 40
+    assert sut.load(finished_run).updates == [best]
+    assert sut.load(finished_run, ["eval.checkpoint=latest"]).updates == [40]
 
 
 def test_raising_the_updates_continues_the_run(run, command):

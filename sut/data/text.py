@@ -1,8 +1,11 @@
 """Reading users' text: UTF-8, with or without a byte-order mark."""
 
-from collections.abc import Iterator
+import gzip
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from io import BufferedIOBase
 from pathlib import Path
+from typing import Literal
 
 from sut.errors import UserError
 
@@ -17,6 +20,42 @@ def read_text(path: Path) -> str:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
         raise UserError(f"{path}, {_not_utf8(error, 1)}") from error
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of a plain or `.gz` file. Only a line feed ends one: corpora hold U+2028 too."""
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            for _, lines in stream_lines(file):
+                yield from lines
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"cannot read {path}: {cause}. Check the file.") from error
+    except UserError as error:
+        raise UserError(f"{path}, {error}") from error
+
+
+def write_lines(path: Path, lines: Sequence[str], mode: Literal["w", "a"] = "w") -> None:
+    try:
+        with path.open(mode, encoding="utf-8", newline="\n") as file:
+            file.writelines(f"{line}\n" for line in lines)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}. Choose another file.") from error
+
+
+def encode_lines(
+    encode: Callable[[str], list[int]], lines: Sequence[str], origin: str = "", first_line: int = 1
+) -> list[list[int]]:
+    """`encode` on each line, naming the line in any `UserError`."""
+    if isinstance(lines, str):
+        raise TypeError("expected a list of lines, not one string")
+    encoded: list[list[int]] = []
+    try:
+        for line in lines:
+            encoded.append(encode(line))
+    except UserError as error:
+        raise UserError(f"{origin}line {first_line + len(encoded)}: {error}") from error
+    return encoded
 
 
 def stream_lines(stream: BufferedIOBase) -> Iterator[tuple[int, list[str]]]:
@@ -42,7 +81,8 @@ def stream_lines(stream: BufferedIOBase) -> Iterator[tuple[int, list[str]]]:
 
 def _decode(lines: bytes, number: int) -> list[str]:
     try:
-        return [line.removesuffix("\r") for line in lines.decode("utf-8-sig").split("\n")]
+        # Files that were joined have a byte-order mark at the start of a later line too.
+        return [x.removeprefix("\ufeff").removesuffix("\r") for x in lines.decode().split("\n")]
     except UnicodeDecodeError as error:
         raise UserError(_not_utf8(error, number)) from error
 

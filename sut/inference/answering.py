@@ -1,6 +1,5 @@
-"""Running the model on inputs whose answer is a single token."""
+"""Finding the model's answers: by search, or in one pass where an answer is a single token."""
 
-import time
 from collections.abc import Iterator
 from operator import itemgetter
 from typing import NamedTuple
@@ -14,49 +13,54 @@ from sut.config import Config
 from sut.data.batching import inference_batches
 from sut.data.examples import Indices, Sequences
 from sut.inference.cost import Depths
-from sut.model import PADDING, Symbols
+from sut.inference.programs import Programs
+from sut.inference.search import beam_search
+from sut.model import PADDING
 from sut.model.weights import Weights, blueprint, with_weights
+from sut.tasks import Task
+
+Ids = Int[Array, "batch _"]
+_Found = tuple[Ids, Float[Array, " batch"], dict[str, Ids]]
 
 
 class Answers(NamedTuple):
     """For one batch."""
 
     members: Indices
-    log_probabilities: Float[np.ndarray, "batch classes"]
-    depths: dict[str, Depths]
+    tokens: Int[np.ndarray, "batch positions"]  # Padded.
+    log_probability: Float[np.ndarray, " batch"]
+    depths: dict[str, Depths]  # The decoder's are those of the answer that won.
     seconds: float  # Without compilation.
 
 
 class Answerer:
-    """Compiles once for each batch shape. Weights and threshold are arguments."""
+    """Weights and threshold are arguments, so changing them compiles nothing."""
 
-    def __init__(self, config: Config, symbols: Symbols) -> None:
-        self.model = blueprint(config.model, symbols)
-        self.batch_tokens = config.eval.batch_tokens
-        self._compiled: dict[tuple[int, ...], jax.stages.Compiled] = {}
+    def __init__(self, config: Config, task: Task) -> None:
+        self.config, self.task = config, task
+        self.model = blueprint(config.model, task.symbols)
+        searches = task.symbols.end is not None
+        self._batch_tokens = config.eval.batch_tokens // (config.decode.beam if searches else 1)
+        self._run = Programs(self._search if searches else self._classify)
 
     def __call__(self, weights: Weights, sources: Sequences, threshold: float) -> Iterator[Answers]:
-        for members, rows, length in inference_batches(sources.lengths, self.batch_tokens):
-            arguments = (
-                weights,
-                sources.select(members).padded(rows, length),
-                np.float32(threshold),
+        for members, rows, length in inference_batches(sources.lengths, self._batch_tokens):
+            found, seconds = self._run(
+                weights, threshold, sources.select(members).padded(rows, length)
             )
-            if (rows, length) not in self._compiled:
-                program = jax.jit(self._forward).lower(*arguments).compile()
-                jax.block_until_ready(program(*arguments))  # The first call sets up its kernels.
-                self._compiled[rows, length] = program
-            start = time.perf_counter()
-            results = jax.device_get(self._compiled[rows, length](*arguments))
-            seconds = time.perf_counter() - start
-            log_probabilities, depths = jax.tree.map(itemgetter(slice(len(members))), results)
-            yield Answers(members, log_probabilities, depths, seconds)
+            tokens, log_probability, depths = jax.tree.map(itemgetter(slice(len(members))), found)
+            yield Answers(members, tokens, log_probability, depths, seconds)
 
-    def _forward(
-        self, weights: Weights, source: Int[Array, "batch length"], threshold: Float[Array, ""]
-    ) -> tuple[Float[Array, "batch classes"], dict[str, Int[Array, "batch _"]]]:
+    def _search(self, weights: Weights, threshold: Float[Array, ""], source: Ids) -> _Found:
+        model, allowed = with_weights(self.model, weights), jnp.asarray(self.task.answer_tokens())
+        best, depths = beam_search(model, source, self.config.decode, allowed, threshold)
+        return best.tokens, best.log_probability, {"encoder": depths, "decoder": best.depths}
+
+    def _classify(self, weights: Weights, threshold: Float[Array, ""], source: Ids) -> _Found:
         # The first answer token depends on no target token: this only marks the real rows.
         target = jnp.where(source[:, :1] == PADDING, PADDING, 0)
         output = with_weights(self.model, weights)(source, target, threshold=threshold)
-        scores = jax.nn.log_softmax(output.logits[:, 0])[:, : self.model.symbols.classes]
-        return scores, {name: stack.depth for name, stack in output.stacks.items()}
+        log_p = jax.nn.log_softmax(output.logits[:, 0])
+        log_p = jnp.where(self.task.answer_tokens()[None, : log_p.shape[1]], log_p, -jnp.inf)
+        depths = {name: stack.depth for name, stack in output.stacks.items()}
+        return log_p.argmax(1, keepdims=True), log_p.max(1), depths

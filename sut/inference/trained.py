@@ -1,54 +1,56 @@
 """A trained model, as `sut.load` returns it."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from os import PathLike
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from sut.config import Config
-from sut.config_files import differences
-from sut.data.examples import Sequences
-from sut.errors import UserError, quote
-from sut.inference.answering import Answerer
-from sut.inference.evaluation import Scores, evaluate
-from sut.model import Transformer
+from sut.data.examples import Examples, Sequences
+from sut.data.text import encode_lines
+from sut.errors import UserError
+from sut.inference.answering import Answerer, Answers
+from sut.inference.cost import count_macs, without_halting
+from sut.inference.likelihood import Scorer
+from sut.model import PADDING, Transformer
 from sut.model.weights import Weights, blueprint, weights_of, with_weights
-from sut.storage.checkpoints import Checkpoints
-from sut.storage.run_folder import RunFolder
-from sut.tasks import Task, make_task
-
-_LEARNED = ("data.task", "data.notation")  # The data keys that the weights depend on.
+from sut.storage.models import open_folder
+from sut.tasks import Task, choose_splits, make_task
 
 
 class Prediction(NamedTuple):
     output: str
     tokens: list[str]  # Of the input, as the model saw it.
     depths: list[int]  # The steps that each of those tokens took.
+    log_probability: float | None  # Of the output. None for a blank input.
+
+
+class Evaluation(NamedTuple):
+    scores: dict[str, Any]  # A split with no examples has None for each mean.
+    outputs: list[str]
 
 
 class TrainedModel:
-    def __init__(self, config: Config, task: Task, weights: Weights, update: int) -> None:
+    def __init__(self, config: Config, task: Task, weights: Weights, updates: list[int]) -> None:
         self.config = config
         self.task = task
         self.weights = weights
-        self.update = update
-        self._answerer = Answerer(config, task.symbols)
+        self.updates = updates  # Of the checkpoints whose mean the weights are.
+        self._answerer = Answerer(config, task)
 
     @classmethod
     def open(
         cls, path: str | PathLike[str], overrides: Sequence[str] = (), task: Task | None = None
     ) -> Self:
         """A `task` that has already read its data saves reading it again."""
-        run = RunFolder(path)
-        config = run.read_config(overrides)
-        _check_overrides(run.read_config(), config)
-        checkpoints = Checkpoints(run.checkpoints)
-        progress = checkpoints.latest()
-        if progress is None:
-            raise UserError(f"{run.path} has no checkpoint yet. Let `sut train` run for longer.")
-        update = (config.eval.checkpoint == "best" and progress.best_update) or progress.update
-        task = task or make_task(config)
+        folder = open_folder(path)
+        config = folder.read_config(overrides)
+        task = task or make_task(config, stored=folder.path)
         shapes = weights_of(blueprint(config.model, task.symbols))
-        return cls(config, task, checkpoints.load(update, weights=shapes)["weights"], update)
+        return cls(config, task, *folder.read_weights(shapes, config.eval))
 
     @property
     def module(self) -> Transformer:
@@ -61,48 +63,76 @@ class TrainedModel:
 
     def explain(self, lines: Sequence[str], first_line: int = 1) -> list[Prediction]:
         """`predict`, with the depth of each token. Errors count lines from `first_line`."""
-        if isinstance(lines, str):
-            raise TypeError("expected a list of inputs, not one string")
-        inputs = {}
-        for place, line in enumerate(lines):
-            try:
-                if line.strip():
-                    inputs[place] = self.task.encode(line)
-            except UserError as error:
-                raise UserError(f"line {first_line + place}: {error}") from error
-        places, sources = list(inputs), Sequences.of(list(inputs.values()))
-        predictions = [Prediction("", [], []) for _ in lines]
+        return self._answer(self._encode_inputs(lines, "", first_line), lambda _: None)
+
+    def score(
+        self, sources: Sequence[str], targets: Sequence[str], first_line: int = 1
+    ) -> list[float]:
+        """The natural logarithm of the probability of each target, given its source."""
+        if len(sources) != len(targets):
+            raise UserError(f"there are {len(sources)} sources but {len(targets)} targets.")
+        examples = Examples(
+            Sequences.of(encode_lines(self.task.encode, sources, "sources, ", first_line)),
+            Sequences.of(encode_lines(self.task.encode_target, targets, "targets, ", first_line)),
+        )
+        found = self._scorer(self.weights, examples, self.config.model.threshold)
+        return found.log_probability.tolist()
+
+    def evaluate(self, splits: Sequence[str] = ()) -> dict[str, Evaluation]:
+        """The named splits, or all of them. All are read before any is run."""
+        held = {}
+        for split in choose_splits(self.task, splits):
+            inputs, references = self.task.lines(split)
+            held[split] = (self._encode_inputs(inputs, f"split {split}, ", 1), references)
+        return {split: self._evaluate(*lines) for split, lines in held.items()}
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(self.config, self.task.symbols)
+
+    def _encode_inputs(self, lines: Sequence[str], origin: str, first_line: int) -> list[list[int]]:
+        def encode(line: str) -> list[int]:
+            return self.task.encode(line) if line.strip() else []
+
+        return encode_lines(encode, lines, origin, first_line)
+
+    def _answer(
+        self, inputs: list[list[int]], watch: Callable[[Answers], None]
+    ) -> list[Prediction]:
+        places = [place for place, ids in enumerate(inputs) if ids]
+        sources = Sequences.of([inputs[place] for place in places])
+        predictions = [Prediction("", [], [], None) for _ in inputs]
         for batch in self._answerer(self.weights, sources, self.config.model.threshold):
+            watch(batch)
             for row, member in enumerate(batch.members):
-                ids = inputs[places[member]]
-                output = self.task.decode([int(batch.log_probabilities[row].argmax())])
-                depths = batch.depths["encoder"][row, : len(ids)].tolist()
-                predictions[places[member]] = Prediction(output, self.task.spell(ids), depths)
+                ids, answer = inputs[places[member]], batch.tokens[row]
+                predictions[places[member]] = Prediction(
+                    self.task.decode(answer[answer != PADDING].tolist()),
+                    self.task.spell(ids),
+                    batch.depths["encoder"][row, : len(ids)].tolist(),
+                    float(batch.log_probability[row]),
+                )
         return predictions
 
-    def evaluate(self, splits: Sequence[str] = ()) -> dict[str, Scores]:
-        """The scores of the named splits, or of all of them."""
-        known = ["valid", *self.task.test_splits]
-        for split in splits:
-            if split not in known:
-                raise UserError(
-                    f"there is no split {quote(split)}. Choose from: {', '.join(known)}."
-                )
-        examples = {split: self.task.examples(split) for split in splits or known}
-        return {
-            split: evaluate(
-                self._answerer, self.weights, self.task, held, self.config.model.threshold
-            )
-            for split, held in examples.items()
+    def _evaluate(self, inputs: list[list[int]], references: list[str]) -> Evaluation:
+        config, symbols = self.config.model, self.task.symbols
+        counts: Counter[str] = Counter()
+        seconds = []
+
+        def tally(batch: Answers) -> None:
+            counts["steps"] += sum(int(depth.sum()) for depth in batch.depths.values())
+            counts["tokens"] += sum(int(np.count_nonzero(x)) for x in batch.depths.values())
+            counts["macs"] += count_macs(config, symbols, batch.depths)
+            counts["most"] += count_macs(config, symbols, without_halting(config, batch.depths))
+            seconds.append(batch.seconds)
+
+        outputs = [prediction.output for prediction in self._answer(inputs, tally)]
+        scores = {
+            "examples": len(inputs),
+            **(self.task.score(outputs, references) if inputs else {self.task.metric: None}),
+            "mean_depth": counts["steps"] / counts["tokens"] if counts else None,
+            "macs": counts["macs"],
+            "macs_without_halting": counts["most"],
+            "seconds": sum(seconds),
         }
-
-
-def _check_overrides(trained: Config, config: Config) -> None:
-    free = ["model.threshold", "model.kernels", *["model.steps"] * trained.model.tied]
-    for key, (old, new) in differences(trained, config).items():
-        if key in _LEARNED or (key not in free and not key.startswith(("data.", "eval."))):
-            raise UserError(
-                f"{key} was {old} in training and cannot become {new} now. "
-                f"On this model you can set {', '.join(free)}, the eval keys, "
-                "and where the data comes from."
-            )
+        return Evaluation(scores, outputs)

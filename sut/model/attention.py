@@ -62,8 +62,14 @@ class Attention(nnx.Module):
 
     @jax.named_scope("attention")
     def __call__(
-        self, x: Float[Array, "batch length width"], memory: Memory, live: Live, key: Key = None
+        self,
+        x: Float[Array, "batch length width"],
+        memory: Memory,
+        live: Live,
+        key: Key = None,
+        start: Int[Array, ""] | int = 0,
     ) -> tuple[Float[Array, "batch length width"], Routing]:
+        """`start` is the position of the first token of `x`."""
         router_key, dropout_key = split(key, 2)
         routing = self.router(x, live, router_key)
         vectors = live.map_experts(
@@ -73,7 +79,7 @@ class Attention(nnx.Module):
             x[:, :, None],
             summed=False,
         )
-        position = jnp.broadcast_to(jnp.arange(x.shape[1])[None], x.shape[:2])
+        position = jnp.broadcast_to(start + jnp.arange(x.shape[1])[None], x.shape[:2])
         keys = row_keys(dropout_key, self.dropout, x.shape[:2])
         queries = _Queries(self._split_heads(vectors), position, keys)
         attended = live.map_sequences(self._attend, queries, memory)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from sut.config import ModelConfig
 from sut.kernels import Live
@@ -68,12 +68,24 @@ class Block(nnx.Module):
         """The self-attention keys and values of the live tokens of `s`."""
         return self.self_attention.remember(self.residuals["self_attention"].enter(s, live), live)
 
+    def remember_source(self, states: States, live: Live) -> Memory | None:
+        """The cross-attention keys and values of an encoder's output, which takes no norm."""
+        if self.cross_attention is None:
+            return None
+        return self.cross_attention.remember(states, live)
+
     def __call__(
-        self, h: States, own: Memory, source: Memory | None, live: Live, key: Key = None
+        self,
+        h: States,
+        own: Memory,
+        source: Memory | None,
+        live: Live,
+        key: Key = None,
+        start: Int[Array, ""] | int = 0,
     ) -> tuple[States, dict[str, Usage]]:
         """The new state of live tokens, and what each router did. Other rows are meaningless."""
         sublayers: dict[str, Sublayer] = {
-            "self_attention": partial(self.self_attention, memory=own)
+            "self_attention": partial(self.self_attention, memory=own, start=start)
         }
         if self.cross_attention is not None:
             if source is None:

@@ -74,7 +74,7 @@ class Stack(nnx.Module):
         kernels: Kernels,
     ) -> StackOutput:
         block, attention = self.blocks[0], self.config.attention
-        source_memory = _remember_source(block, source, kernels)
+        source_memory = source and block.remember_source(source.states, kernels(source.mask))
 
         def run_block(step: Step, memory: Memory) -> tuple[States, Memory, dict[str, Usage]]:
             # A halted token's key and value are made once more, if anyone is left to read them.
@@ -107,7 +107,7 @@ class Stack(nnx.Module):
         live, steps = kernels(mask), len(self.blocks)
         routers: dict[str, Usage] = {}
         for index, (block, part) in enumerate(zip(self.blocks, split(key, steps), strict=True)):
-            source_memory = _remember_source(block, source, kernels)
+            source_memory = source and block.remember_source(source.states, kernels(source.mask))
             x, usage = block(x, block.remember(x, live), source_memory, live, part)
             routers |= {f"{index}/{name}": router for name, router in usage.items()}
         remaining = jnp.broadcast_to(mask.astype(float), (steps, *mask.shape))
@@ -115,9 +115,3 @@ class Stack(nnx.Module):
         return StackOutput(
             live.where(x, jnp.zeros_like(x)), mask, remaining, jnp.where(mask, steps, 0), usage
         )
-
-
-def _remember_source(block: Block, source: StackOutput | None, kernels: Kernels) -> Memory | None:
-    if block.cross_attention is None or source is None:
-        return None
-    return block.cross_attention.remember(source.states, kernels(source.mask))

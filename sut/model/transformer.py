@@ -23,6 +23,7 @@ class Symbols(NamedTuple):
     start: int = 0  # The decoder's first input.
     separator: int | None = None  # Begins the second segment, for `segment_embedding`.
     classes: int | None = None  # A classifier answers with one of the first this many ids.
+    end: int | None = None  # Closes an answer. Without it, an answer is one token.
 
 
 class ModelOutput(NamedTuple):
@@ -60,31 +61,39 @@ class Transformer(nnx.Module):
 
         A classifier reads its answer at the first source token, and needs no `target`.
         """
-        source_key, encoder_key, target_key, decoder_key = split(key, 4)
-        x = self._embed(source, source_key)
-        encoded = self.encoder(x, source != PADDING, threshold=threshold, key=encoder_key)
+        encoder_key, target_key, decoder_key = split(key, 3)
+        encoded = self.encode(source, threshold=threshold, key=encoder_key)
         if self.config.layout == "classifier":
             return ModelOutput(self.classifier(encoded.states[:, :1]), {"encoder": encoded})
         if target is None:
             raise ValueError("an encoder-decoder needs a target")
         previous = jnp.roll(target, 1, axis=1).at[:, 0].set(self.symbols.start)
-        y = self._embed(previous, target_key)
+        y = self.embed(previous, target_key)
         decoded = self.decoder(y, target != PADDING, encoded, threshold=threshold, key=decoder_key)
         logits = self.embedding.attend(decoded.states)
         return ModelOutput(logits, {"encoder": encoded, "decoder": decoded})
 
-    def _embed(self, ids: Ids, key: Key) -> States:
+    def encode(
+        self, source: Ids, *, threshold: Float[Array, ""] | float | None = None, key: Key = None
+    ) -> StackOutput:
+        embedding_key, stack_key = split(key, 2)
+        x = self.embed(source, embedding_key)
+        return self.encoder(x, source != PADDING, threshold=threshold, key=stack_key)
+
+    def embed(self, ids: Ids, key: Key = None, start: Int[Array, ""] | int = 0) -> States:
+        """`start` is the position of the first token."""
         x = self.embedding(jnp.maximum(ids, 0))
         if self.config.segment_embedding:
             second: Bool[Array, "batch length"] = jnp.cumsum(ids == self.symbols.separator, 1) > 0
             x += self.segments(second.astype(int))
         x *= self.config.width**0.5
         if self.config.absolute_positions:
-            x += _sinusoids(ids.shape[1], self.config.width)[None]
+            x += _sinusoids(start + jnp.arange(ids.shape[1]), self.config.width)[None]
         return dropout(x, self.config.dropout, row_keys(key, self.config.dropout, ids.shape))
 
 
-def _sinusoids(length: int, width: int) -> Float[Array, "length width"]:
+def _sinusoids(positions: Int[Array, " length"], width: int) -> Float[Array, "length width"]:
     frequency = 10_000 ** -(jnp.arange(0, width, 2, dtype=float) / width)
-    angle = jnp.outer(jnp.arange(length, dtype=float), frequency)
-    return jnp.stack([jnp.sin(angle), jnp.cos(angle)], axis=-1).reshape(length, -1)[:, :width]
+    angle = jnp.outer(positions.astype(float), frequency)
+    waves = jnp.stack([jnp.sin(angle), jnp.cos(angle)], axis=-1)
+    return waves.reshape(len(positions), -1)[:, :width]

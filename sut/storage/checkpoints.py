@@ -24,9 +24,19 @@ class Progress:
 
     data_fingerprint: str
     update: int = 0
-    best_update: int | None = None
-    best_scores: list[float] = field(default_factory=list)  # Compared in order; higher is better.
+    # The best checkpoints' scores, by update. They are compared in order, and higher is better.
+    best: dict[str, list[float]] = field(default_factory=dict)
     window: dict[str, Any] = field(default_factory=dict)  # Tallies that are not yet logged.
+
+    @property
+    def best_updates(self) -> list[int]:
+        """Best first, and the earlier of two that tie."""
+        return sorted(map(int, self.best), key=lambda n: (self.best[str(n)], -n), reverse=True)
+
+    def rank(self, scores: list[float], keep: int) -> None:
+        """Count the current update among the best, if it is one of the best `keep`."""
+        self.best[str(self.update)] = scores
+        self.best = {str(n): self.best[str(n)] for n in self.best_updates[:keep]}
 
 
 class Checkpoints:
@@ -57,7 +67,7 @@ class Checkpoints:
     def tidy(self, progress: Progress) -> None:
         """Delete older checkpoints, and whatever an interrupted save left."""
         for path in self.folder.glob("[0-9]*"):
-            if path.name not in (str(progress.update), str(progress.best_update)):
+            if path.name not in (str(progress.update), *progress.best):
                 shutil.rmtree(path)
 
     @contextmanager

@@ -1,52 +1,39 @@
-"""The layout of a run folder, its format version and its lock."""
+"""The layout of a run folder, and its lock."""
 
-import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
+import jax
 from filelock import FileLock, Timeout
 
-from sut.config import Config
-from sut.config_files import dump_config, load_config
-from sut.data.text import read_text
-from sut.errors import UserError, quote
+from sut.config import EvalConfig
+from sut.data.vocabulary import FILE_NAME as VOCABULARY
+from sut.errors import UserError
+from sut.model.weights import Weights
+from sut.storage.checkpoints import Checkpoints
+from sut.storage.folder import ModelFolder
 
-FORMAT_VERSION = 1
-_UNFINISHED = ".unfinished"
 
+class RunFolder(ModelFolder):
+    MARKER = "run.json"
 
-class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
-        self.marker = self.path / "run.json"
-        self.config = self.path / "config.yaml"
+        super().__init__(path)
         self.metrics = self.path / "metrics.jsonl"
-        self.checkpoints = self.path / "checkpoints"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.tensorboard = self.path / "tensorboard"
         self._lock = self.path / ".lock"
 
-    def read_config(self, overrides: Sequence[str] = ()) -> Config:
-        if not self.marker.is_file():
-            raise UserError(
-                f"{quote(str(self.path))} is not a run: it has no run.json. "
-                "Give the folder that `sut train --out` wrote."
-            )
-        try:
-            version = json.loads(read_text(self.marker))["format_version"]
-        except (ValueError, LookupError, TypeError) as error:
-            raise UserError(f"{self.marker} is damaged. Restore it from a copy.") from error
-        if version != FORMAT_VERSION:
-            raise UserError(
-                f"{self.path} has format version {version}, and this release reads version "
-                f"{FORMAT_VERSION}. Upgrade sut."
-            )
-        return load_config(self.config, overrides)
-
-    def write_config(self, config: Config) -> None:
-        replace_text(self.marker, json.dumps({"format_version": FORMAT_VERSION}) + "\n")
-        replace_text(self.config, dump_config(config))
+    def read_weights(self, shapes: Weights, config: EvalConfig) -> tuple[Weights, list[int]]:
+        progress = self.checkpoints.latest()
+        if progress is None:
+            raise UserError(f"{self.path} has no checkpoint yet. Let `sut train` run for longer.")
+        best = progress.best_updates[: config.average] if config.checkpoint == "best" else []
+        updates = sorted(best) or [progress.update]
+        loaded = [self.checkpoints.load(update, weights=shapes)["weights"] for update in updates]
+        mean = jax.tree.map(lambda *x: sum(x) / len(x), *jax.device_get(loaded))
+        return jax.device_put(mean), updates
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -72,16 +59,10 @@ class RunFolder:
     def _refuse_other_files(self) -> None:
         if self.marker.exists():
             return
-        for ours in (self.config, self.metrics, self.checkpoints, self.tensorboard):
+        kept = (self.config, self.metrics, self.checkpoints.folder, self.tensorboard)
+        for ours in (*kept, self.path / VOCABULARY):
             if ours.exists():
                 raise UserError(
                     f"{self.path} is not a run, and training would overwrite its {ours.name}. "
                     "Choose another --out."
                 )
-
-
-def replace_text(path: Path, text: str) -> None:
-    """Write so that a kill at any moment leaves either the old file or the new one."""
-    unfinished = path.with_name(path.name + _UNFINISHED)
-    unfinished.write_text(text, encoding="utf-8")
-    unfinished.replace(path)

@@ -1,15 +1,33 @@
 """Tasks: text in, examples and a metric out."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from pathlib import Path
 
 from sut.config import Config
+from sut.errors import UserError, quote
+from sut.tasks.cfq.task import CfqTask
 from sut.tasks.interface import Task
 from sut.tasks.logic.task import LogicTask
+from sut.tasks.translation import TranslationTask
 
-__all__ = ["Task", "make_task"]
-
-_TASKS: dict[str, Callable[[Config], Task]] = {"logic": LogicTask}
+__all__ = ["Task", "choose_splits", "make_task"]
 
 
-def make_task(config: Config) -> Task:
-    return _TASKS[config.data.task](config)
+def make_task(config: Config, stored: Path | None = None) -> Task:
+    """`stored` is a folder that `Task.store` wrote to. Without it, the task starts afresh."""
+    match config.data.task:
+        case "logic":
+            return LogicTask(config)
+        case "translation":
+            return TranslationTask(config.data, stored)
+        case "cfq":
+            return CfqTask(config.data, stored)
+
+
+def choose_splits(task: Task, names: Sequence[str]) -> Sequence[str]:
+    """The named splits, if the task has them, or all that can be scored."""
+    known = ["valid", *task.test_splits]
+    for name in names:
+        if name not in known:
+            raise UserError(f"there is no split {quote(name)}. Choose from: {', '.join(known)}.")
+    return names or known

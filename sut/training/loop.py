@@ -3,6 +3,7 @@
 import math
 import time
 from contextlib import closing
+from typing import Literal
 
 import jax
 import numpy as np
@@ -11,13 +12,13 @@ from sut.config import Config
 from sut.data.batching import Batch, TrainingBatches
 from sut.data.examples import Examples
 from sut.errors import DivergedError, StoppedError, UserError
-from sut.inference.answering import Answerer
-from sut.inference.evaluation import evaluate
+from sut.inference.likelihood import Scorer
 from sut.kernels import resolve_kernels
 from sut.model import PADDING
-from sut.storage.checkpoints import Checkpoints, Progress
+from sut.storage.checkpoints import Progress
 from sut.storage.run_folder import RunFolder
-from sut.tasks import Task
+from sut.tables import describe_data
+from sut.tasks import make_task
 from sut.training.display import Display
 from sut.training.health import find_problems
 from sut.training.interrupts import Interrupts
@@ -29,13 +30,15 @@ from sut.training.update import TrainState, Updater
 class Trainer:
     """Its caller holds `run.claim()`. Nothing is written until the config and data are accepted."""
 
-    def __init__(self, config: Config, task: Task, run: RunFolder) -> None:
-        self.config, self.task, self.run = config, task, run
+    def __init__(self, config: Config, run: RunFolder) -> None:
+        self.config, self.run, self.checkpoints = config, run, run.checkpoints
         self.display = Display(config.train.updates)
-        self.checkpoints = Checkpoints(run.checkpoints)
         saved = self.checkpoints.latest()
         changes = check_same_run(run, config, saved) if saved else []
 
+        self.task = make_task(config, stored=run.path if saved else None)
+        self.display.note(f"preparing data for {run.path}")
+        self.display.note(describe_data(self.task.prepare()))
         self.batches = TrainingBatches(self._examples("train"), config.train)
         self.validation = self._examples("valid").thinned(config.train.validation_examples)
         fingerprint = self.batches.examples.fingerprint()
@@ -44,14 +47,16 @@ class Trainer:
         for change in changes:
             self.display.note(change)
 
-        self.updater = Updater(config, task.symbols)
-        self.answerer = Answerer(config, task.symbols)
+        self.updater = Updater(config, self.task.symbols)
+        self.scorer = Scorer(config, self.task.symbols)
         self.window = Window(self.progress.window)
         self.problems: dict[str, str] = {}
         self.saved_at = self.progress.update
 
     def train(self) -> None:
         self.run.write_config(self.config)
+        if not self.saved_at:
+            self.task.store(self.run.path)
         self.checkpoints.tidy(self.progress)
         log = MetricsLog(self.run, self.progress.update)
         with Interrupts() as interrupts, closing(log), self.display:
@@ -67,7 +72,7 @@ class Trainer:
             )
             raise StoppedError(message, interrupts.received)
 
-    def _examples(self, split: str) -> Examples:
+    def _examples(self, split: Literal["train", "valid"]) -> Examples:
         examples = self.task.examples(split)
         if not len(examples):
             raise UserError(f"the {split} split has no examples. Check the data settings.")
@@ -77,8 +82,7 @@ class Trainer:
         parameters = sum(w.size for w in self.updater.state_shapes().weights.values())
         kernels = resolve_kernels(self.config.model.kernels)
         self.display.note(
-            f"{parameters:,} parameters, {len(self.batches.examples):,} training examples, "
-            f"{kernels} kernels on {jax.devices()[0].device_kind}"
+            f"{parameters:,} parameters, {kernels} kernels on {jax.devices()[0].device_kind}"
         )
         if self.progress.update:
             self.display.note(f"resuming after update {self.progress.update}")
@@ -124,18 +128,18 @@ class Trainer:
             self.window.sums.clear()
         elif self.display.wants_redraw:
             self.display.redraw(update, self.window.summary())
-        if update % train.checkpoint_every == 0 or update == self.progress.best_update:
+        if update % train.checkpoint_every == 0 or update in self.progress.best_updates:
             self._save(state)
 
     def _validate(self, state: TrainState) -> dict[str, float]:
-        threshold, metric = self.config.model.threshold, self.task.metric
-        found = evaluate(self.answerer, state.weights, self.task, self.validation, threshold)
-        scores = {name: float(found[name] or 0) for name in (metric, "loss", "mean_depth")}
-        self._require_finite(validation_loss=scores["loss"])
-        ranking = [scores[metric], -scores["loss"]]
-        if ranking > self.progress.best_scores:
-            self.progress.best_update, self.progress.best_scores = self.progress.update, ranking
-        return scores
+        found = self.scorer(state.weights, self.validation, self.config.model.threshold)
+        accuracy = float(found.exact.mean())
+        loss = -float(found.log_probability.sum() / self.validation.target.lengths.sum())
+        self._require_finite(validation_loss=loss)
+        ranking = [accuracy, -loss] if self.task.ranked_by == "accuracy" else [-loss]
+        self.progress.rank(ranking, self.config.train.keep_best)
+        depth = float(found.steps.sum() / found.tokens.sum())
+        return {"accuracy": accuracy, "loss": loss, "mean_depth": depth}
 
     def _warn(self, record: Record) -> None:
         """Say each problem when it begins, not again at every line."""

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from tensorboardX import SummaryWriter
 
-from sut.storage.run_folder import RunFolder, replace_text
+from sut.storage.folder import replace_text
+from sut.storage.run_folder import RunFolder
 from sut.training.update import Tallies
 
 Record = dict[str, Any]

@@ -8,7 +8,13 @@ from sut.storage.run_folder import RunFolder
 
 _FIXED = ("model.", "data.", "optimizer.name", "train.seed")
 # The data may move, since its fingerprint is checked. The others change no result.
-_FREE = ("model.kernels", "data.path", "data.max_length", "data.generated_tests")
+_PLACES = ("path", "train", "valid", "test", "cache", "tfds_dir", "archives")
+_FREE = (
+    "model.kernels",
+    "data.max_length",
+    "data.generated_tests",
+    *(f"data.{p}" for p in _PLACES),
+)
 
 
 def check_same_run(run: RunFolder, config: Config, progress: Progress) -> list[str]:
@@ -32,5 +38,5 @@ def check_same_data(run: RunFolder, progress: Progress, fingerprint: str) -> Non
     if fingerprint != progress.data_fingerprint:
         raise UserError(
             f"{run.path} was trained on different data. "
-            "Set data.path as it was, or choose another --out."
+            "Give the data that it had, or choose another --out."
         )

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
+from jaxtyping import Bool
 
 from sut.config import Config
 from sut.data.batching import Batch
@@ -38,7 +40,7 @@ HELD_OUT = {
 
 class LogicTask:
     metric = "accuracy"
-    target_length = 1
+    ranked_by: Literal["accuracy", "loss"] = "accuracy"
     symbols = Symbols(len(TOKENS), IDS["<start>"], IDS["<sep>"], classes=len(LABELS))
 
     def __init__(self, config: Config) -> None:
@@ -55,6 +57,18 @@ class LogicTask:
         if data.split:
             self._test_files["test"] = counts
         self.test_splits = {name: _describe(files) for name, files in self._test_files.items()}
+
+    def prepare(self) -> dict[str, Any]:
+        for split in self.test_splits:  # A fault must show now, and not after hours of training.
+            self.pairs(split)
+        return {"pairs": len(self.pairs("train"))}
+
+    def store(self, folder: Path) -> None:
+        """The tokens are fixed, so there is nothing to write."""
+
+    def lines(self, split: str) -> tuple[list[str], list[str]]:
+        pairs = self.pairs(split)
+        return [f"{p.left.text}\t{p.right.text}" for p in pairs], [pair.label for pair in pairs]
 
     def examples(self, split: str) -> Examples:
         pairs = self.pairs(split)
@@ -88,14 +102,23 @@ class LogicTask:
         check_length(left, right, self.config.max_length)
         return self._ids(left.text, right.text)
 
+    def encode_target(self, line: str) -> list[int]:
+        if (label := line.strip().lower()) not in LABELS:
+            raise UserError(f"{quote(line)} is not a label. Write one of: {' '.join(LABELS)}")
+        return [IDS[label]]
+
+    def answer_tokens(self) -> Bool[np.ndarray, " symbols"]:
+        return np.arange(len(TOKENS)) < len(LABELS)
+
     def spell(self, ids: Sequence[int]) -> list[str]:
         return [TOKENS[number] for number in ids]
 
     def decode(self, ids: Sequence[int]) -> str:
         return " ".join(self.spell(ids))
 
-    def score(self, answers: Sequence[Sequence[int]], examples: Examples) -> float:
-        return float(np.mean(np.array(answers) == examples.target.padded(len(examples), 1)))
+    def score(self, outputs: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
+        pairs = zip(outputs, references, strict=True)
+        return {"accuracy": sum(a.strip().lower() == b for a, b in pairs) / len(references)}
 
     @cached_property
     def _short_pairs(self) -> list[Pair]:

@@ -1,0 +1,115 @@
+"""Beam search. With a beam of 1 it is greedy."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from sut.config import DecodeConfig
+from sut.kernels.interface import select_rows
+from sut.model import PADDING, Transformer
+from sut.model.cached import CachedDecoder, KeysAndValues
+
+
+class Hypotheses(NamedTuple):
+    tokens: Int[Array, "batch *beam positions"]  # With the end token, then padding.
+    depths: Int[Array, "batch *beam positions"]  # The steps that went into each of those tokens.
+    log_probability: Float[Array, " batch *beam"]  # −inf marks an empty place in the beam.
+
+
+class _Search(NamedTuple):
+    position: Int[Array, ""]
+    last: Int[Array, "batch beam"]
+    open: Hypotheses
+    cache: KeysAndValues
+    best: Hypotheses
+    best_score: Float[Array, " batch"]
+
+
+def beam_search(
+    model: Transformer,
+    source: Int[Array, "batch length"],
+    config: DecodeConfig,
+    allowed: Bool[Array, " vocabulary"],
+    threshold: Float[Array, ""] | float,
+) -> tuple[Hypotheses, Int[Array, "batch length"]]:
+    """Each row's answer with the highest `log p / length ** penalty`, and the source's depths.
+
+    Each position takes the `beam` likeliest continuations, and those that end leave the beam.
+    A row stops once nothing open can beat its best answer, so rows do not affect one another.
+    """
+    batch, beam, end = len(source), config.beam, model.symbols.end
+    assert end is not None
+    positions = int(config.length_ratio * source.shape[1]) + config.length_extra
+    lengths = (source != PADDING).sum(1)
+    limit = jnp.minimum(
+        (config.length_ratio * lengths).astype(int) + config.length_extra, positions
+    )
+    encoded = model.encode(source, threshold=threshold)
+    decoder = CachedDecoder(model.decoder, encoded, copies=beam)
+
+    def penalised(log_probability: Array, length: Array) -> Array:
+        return log_probability / length.astype(float) ** config.length_penalty
+
+    def likeliest(
+        states: Float[Array, "rows width"], must_end: Bool[Array, " rows"]
+    ) -> list[Array]:
+        log_p = jax.nn.log_softmax(model.embedding.attend(states))
+        is_end = jnp.arange(len(allowed)) == end
+        log_p = jnp.where(
+            jnp.where(must_end[:, None], is_end[None], allowed[None]), log_p, -jnp.inf
+        )
+        return list(jax.lax.top_k(log_p, min(beam, len(allowed))))
+
+    def advance(state: _Search) -> _Search:
+        position, is_open = state.position, state.open.log_probability > -jnp.inf
+        x = model.embed(state.last.reshape(-1, 1), start=position)
+        step = decoder.extend(x, is_open.reshape(-1, 1), position, state.cache, threshold)
+        must_end = jnp.repeat(position + 1 >= limit, beam)[:, None]
+        log_p, options = decoder.kernels(is_open.reshape(-1, 1)).map(
+            likeliest, step.states, must_end
+        )
+
+        totals = state.open.log_probability[..., None] + log_p.reshape(batch, beam, -1)
+        total, choice = jax.lax.top_k(totals.reshape(batch, -1), beam)
+        last, parent = _take(options.reshape(batch, -1), choice), choice // totals.shape[2]
+        depths = state.open.depths.at[..., position].set(step.depth.reshape(batch, beam))
+        tokens = _take(state.open.tokens, parent).at[..., position].set(last)
+        grown = Hypotheses(tokens, _take(depths, parent), total)
+
+        scores = jnp.where(last == end, penalised(total, position + 1), -jnp.inf)
+        finished = jax.tree.map(lambda x: _take(x, scores.argmax(1, keepdims=True))[:, 0], grown)
+        better = scores.max(1) > state.best_score
+        best = jax.tree.map(lambda new, old: select_rows(better, new, old), finished, state.best)
+        best_score = jnp.maximum(scores.max(1), state.best_score)
+
+        # A log-probability only falls, so a score can rise only by growing to the limit.
+        hopeful = (last != end) & (penalised(total, limit[:, None]) > best_score[:, None])
+        still_open = grown._replace(log_probability=jnp.where(hopeful, total, -jnp.inf))
+        cache = step.cache
+        if beam > 1:
+            rows = (parent + beam * jnp.arange(batch)[:, None]).ravel()
+            cache = tuple(x[:, rows] for x in cache)
+        return _Search(position + 1, last, still_open, cache, best, best_score)
+
+    is_first = (jnp.arange(beam) == 0)[None] & (lengths > 0)[:, None]
+    shape = (batch, beam, positions)
+    empty = Hypotheses(
+        jnp.full(shape, PADDING), jnp.zeros(shape, int), jnp.where(is_first, 0.0, -jnp.inf)
+    )
+    start = _Search(
+        position=jnp.zeros((), int),
+        last=jnp.full((batch, beam), model.symbols.start),
+        open=empty,
+        cache=decoder.empty_cache(positions),
+        best=jax.tree.map(lambda x: x[:, 0], empty),
+        best_score=jnp.full(batch, -jnp.inf),
+    )
+    found = jax.lax.while_loop(lambda s: (s.open.log_probability > -jnp.inf).any(), advance, start)
+    return found.best, encoded.depth
+
+
+def _take(x: Array, index: Int[Array, "batch chosen"]) -> Array:
+    """From each row of `x`, the entries that its row of `index` names."""
+    return x[jnp.arange(len(x))[:, None], index]

@@ -1,0 +1,93 @@
+import gzip
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sut import UserError
+from sut.config_files import load_config
+from sut.tasks import make_task
+from sut.tasks.cfq.queries import group, spell_query, spell_question, ungroup
+from tests.archives import write_cfq_archive
+
+NAMES, PREDICATES = st.sampled_from(["?x0", "M0", "M1"]), st.sampled_from(["a", "p.q|ns:r", "^s"])
+CLAUSES = st.builds("{} {} {}".format, NAMES, PREDICATES, NAMES) | st.builds(
+    "FILTER ( {} != {} )".format, NAMES, NAMES
+)
+RAW = ("Did M0's son win", "SELECT count(*) WHERE {\n?x0 ns:son.of M0 .\n?x0 ns:won ns:m.02z\n}")
+SPELLED = ("Did M0 ' s son win", "SELECT count ( * ) WHERE { ?x0 son.of M0 . ?x0 won m_02z }")
+
+
+def query(*clauses):
+    return f"SELECT count ( * ) WHERE {{ {' . '.join(clauses)} }}"
+
+
+def cfq_task(tmp_path, *settings):
+    return make_task(load_config("cfq-small", [f"data.cache={tmp_path / 'cache'}", *settings]))
+
+
+def test_the_usual_spelling():
+    assert (spell_question(RAW[0]), spell_query(RAW[1])) == SPELLED
+    assert (spell_question(SPELLED[0]), spell_query(SPELLED[1])) == SPELLED
+
+
+def test_objects_then_subjects_then_predicates_are_merged():
+    triples = [
+        f"{s} {p} {o}" for s in ("M0", "M1") for p in ("edit", "write") for o in ("M2", "M3")
+    ]
+    plain = query("FILTER ( M0 != M1 )", *triples, "M1 write M4")
+    assert group(query(*triples)) == query("M0 , M1 edit , write M2 , M3")
+    assert group(plain) == query(
+        "FILTER ( M0 != M1 )", "M0 , M1 edit M2 , M3", "M0 write M2 , M3", "M1 write M2 , M3 , M4"
+    )
+
+
+@given(st.lists(CLAUSES, min_size=1, max_size=12))
+def test_grouping_is_undone_exactly_with_repeated_clauses(clauses):
+    assert ungroup(group(query(*clauses))) == query(*sorted(clauses))
+
+
+@pytest.mark.parametrize("text", ["", "SELECT {", "SELECT { M0 , }", "} . , {"])
+def test_a_malformed_answer_is_left_as_it_is(text):
+    assert ungroup(text) == text
+
+
+def test_exact_match_ignores_the_order_of_clauses_but_not_their_number(tmp_path):
+    a, b = "M0 p M1", "M1 q M2"
+    outputs = [query(b, a), query(a, a, b), query(a), "nonsense"]
+    assert cfq_task(tmp_path).score(outputs, [query(a, b)] * 4) == {"accuracy": 0.25}
+
+
+def test_a_folder_and_the_official_archive_give_the_same_examples(tmp_path):
+    rows = "\ufeff" + "\t".join(SPELLED) + "\r\n\r\n"
+    (tmp_path / "train.tsv.gz").write_bytes(gzip.compress(rows.encode()))
+    for name in ("dev", "test"):
+        (tmp_path / f"{name}.tsv").write_bytes(rows.encode())
+    archive = write_cfq_archive(tmp_path, {split: [RAW] for split in ("train", "valid", "test")})
+    for settings in ([f"data.path={tmp_path}"], [f"data.path={archive}", "data.split=mcd2"]):
+        task = cfq_task(tmp_path, *settings)
+        assert task.prepare()["kept"] == 1
+        for examples in (task.examples("train"), task.examples("valid")):
+            assert task.vocabulary.decode(examples.source.tokens.tolist()) == SPELLED[0]
+            assert task.decode(examples.target.tokens.tolist()) == SPELLED[1]
+            assert len(examples.target.tokens) == len(SPELLED[1].split()) + 1
+    with pytest.raises(UserError, match=r"cannot find .*mcd3"):
+        cfq_task(tmp_path, f"data.path={tmp_path}", "data.split=mcd3").prepare()
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [("My CFQ data", "line 1: 'My CFQ data' is not two texts"), ("question\tquery", "header")],
+)
+def test_a_title_or_a_header_is_named(tmp_path, row, message):
+    for name in ("train", "dev", "test"):
+        (tmp_path / f"{name}.tsv").write_text(row + "\n" + "\t".join(SPELLED))
+    with pytest.raises(UserError, match=message):
+        cfq_task(tmp_path, f"data.path={tmp_path}").prepare()
+
+
+def test_a_damaged_archive_is_refused(tmp_path):
+    archive = write_cfq_archive(tmp_path, {split: [RAW] for split in ("train", "valid", "test")})
+    archive.write_bytes(archive.read_bytes()[:200])
+    with pytest.raises(UserError, match="not a whole CFQ archive"):
+        cfq_task(tmp_path, f"data.path={archive}").prepare()

@@ -1,0 +1,116 @@
+"""The cached decoder and beam search, against teacher forcing."""
+
+import itertools
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from sut.config import DecodeConfig
+from sut.inference.search import beam_search
+from sut.model import PADDING, Symbols
+from sut.model.cached import CachedDecoder
+from sut.model.weights import blueprint
+from tests.support import random_ids, randomised, small_config
+
+END, WORDS = 1, (2, 3, 4)
+ALLOWED = np.arange(6) % 5 > 0  # Neither the start token nor the spare last one.
+DENSE = {"attention": {"heads": 2, "head_dim": 4, "window": 2}, "feed_forward": {"hidden": 12}}
+MODELS = {
+    "post-norm SUT": {"halting_bias": -2},
+    "pre-norm UT": {**DENSE, "norm": "pre", "halting_bias": -1},
+    "Transformer": {**DENSE, "tied": False, "halting": False, "steps": 2},
+}
+
+
+@cache
+def model_of(name):
+    return randomised(blueprint(small_config(**MODELS[name]), Symbols(6, start=0, end=END)))
+
+
+@jax.jit
+def teacher_forced(model, source, target, threshold):
+    output = model(source, target, threshold=threshold)
+    return jax.nn.log_softmax(output.logits), output.stacks["decoder"].depth
+
+
+@jax.jit
+def token_by_token(model, source, target, threshold):
+    decoder = CachedDecoder(model.decoder, model.encode(source, threshold=threshold))
+
+    def advance(state, position):
+        previous, cache = state
+        token = target[:, position, None]
+        x = model.embed(previous, start=position)
+        step = decoder.extend(x, token != PADDING, position, cache, threshold)
+        log_p = jax.nn.log_softmax(model.embedding.attend(step.states))
+        return (token, step.cache), (log_p[:, 0], step.depth[:, 0])
+
+    start = (jnp.zeros((len(source), 1), int), decoder.empty_cache(target.shape[1]))
+    _, by_position = jax.lax.scan(advance, start, jnp.arange(target.shape[1]))
+    return tuple(x.swapaxes(0, 1) for x in by_position)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_cached_decoding_gives_the_log_probabilities_of_teacher_forcing(name):
+    source, target = random_ids([6, 2, 4], 6), random_ids([9, 9, 4], 9, seed=1)
+    real, mixed_depths = target != PADDING, 0
+    for threshold in (0.2, 0.5, 0.8, 1.0):
+        expected, depths = teacher_forced(model_of(name), source, target, threshold)
+        log_p, cached_depths = token_by_token(model_of(name), source, target, threshold)
+        np.testing.assert_allclose(log_p[real], expected[real], atol=1e-4)
+        np.testing.assert_array_equal(cached_depths, depths)
+        mixed_depths += len(np.unique(depths[0])) > 1
+    assert mixed_depths or name == "Transformer"
+
+
+@partial(jax.jit, static_argnames="config")
+def search(model, source, config):
+    return beam_search(model, source, config, jnp.asarray(ALLOWED), 0.7)[0]
+
+
+def forced_scores(model, source, targets):
+    """For one source and rows of targets: their log-probabilities, in total and by token."""
+    log_p, depths = teacher_forced(model, np.repeat(source[None], len(targets), 0), targets, 0.7)
+    picked = np.take_along_axis(np.asarray(log_p), targets[..., None], -1)[..., 0]
+    return picked.sum(1, where=targets != PADDING), log_p, depths
+
+
+@pytest.mark.parametrize("penalty", [0.0, 2.0])
+def test_a_wide_beam_finds_what_exhaustive_search_finds(penalty):
+    model, sources = model_of("pre-norm UT"), random_ids([6, 2, 4, 5, 1, 3], 6)
+    config = DecodeConfig(beam=36, length_penalty=penalty, length_ratio=0, length_extra=4)
+    found = jax.device_get(search(model, sources, config))
+    answers = [(*words, END) for n in range(4) for words in itertools.product(WORDS, repeat=n)]
+    targets = np.array([answer + (PADDING,) * (4 - len(answer)) for answer in answers], np.int32)
+    for row, source in enumerate(sources):
+        totals, _, depths = forced_scores(model, source, targets)
+        best = np.argmax(totals / (targets != PADDING).sum(1) ** penalty)
+        assert found.tokens[row].tolist() == targets[best].tolist()
+        assert found.depths[row].tolist() == depths[best].tolist()
+        assert found.log_probability[row] == pytest.approx(totals[best], abs=1e-4)
+
+
+def test_a_beam_of_one_is_greedy_and_stops_at_the_limit_of_its_own_source():
+    model, lengths = model_of("pre-norm UT"), [6, 2, 4]
+    sources = random_ids(lengths, 6)
+    found = search(model, sources, DecodeConfig(beam=1, length_ratio=1, length_extra=3))
+    log_p, _ = teacher_forced(model, sources, found.tokens, 0.7)
+    greedy = np.where(ALLOWED, log_p, -np.inf).argmax(-1)
+    for row, tokens in enumerate(found.tokens.tolist()):
+        end = tokens.index(END)
+        assert tokens[:end] == greedy[row, :end].tolist()
+        assert end == lengths[row] + 2 or (end < lengths[row] + 2 and greedy[row, end] == END)
+
+
+def test_a_sentence_is_decoded_the_same_alone_and_in_a_batch():
+    model, config = model_of("pre-norm UT"), DecodeConfig(beam=3, length_penalty=2, length_extra=2)
+    sources = random_ids([9, 2, 0, 4], 9)
+    together = search(model, sources, config)
+    assert (together.tokens[2] == PADDING).all()
+    for row in (1, 3):
+        alone = search(model, sources[row : row + 1, :4], config).tokens[0]
+        assert (alone != PADDING).sum() > 2
+        assert alone[alone != PADDING].tolist() == [t for t in together.tokens[row] if t != PADDING]
