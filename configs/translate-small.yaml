@@ -3,7 +3,7 @@
 data:
   task: translation
   vocabulary_size: 4000
-  max_train_length: 64
+  max_train_length: 48
   max_ratio: 2.5
 model:
   width: 128
@@ -20,10 +20,10 @@ optimizer:
   learning_rate: 5e-3
   schedule: linear
   warmup: 200
-  weight_decay: 0.05
+  weight_decay: 0.1
 train:
-  updates: 4000
+  updates: 3200
   batch_tokens: 2048
   buckets: 3
-  validate_every: 250
-  checkpoint_every: 250
+  validate_every: 400
+  checkpoint_every: 200

@@ -57,7 +57,7 @@ def token_by_token(model, source, target, threshold):
 def test_cached_decoding_gives_the_log_probabilities_of_teacher_forcing(name):
     source, target = random_ids([6, 2, 4], 6), random_ids([9, 9, 4], 9, seed=1)
     real, mixed_depths = target != PADDING, 0
-    for threshold in (0.2, 0.5, 0.8, 1.0):
+    for threshold in (0.1, 0.3, 0.5, 0.7, 0.9, 0.97, 0.99, 0.999, 1.0):
         expected, depths = teacher_forced(model_of(name), source, target, threshold)
         log_p, cached_depths = token_by_token(model_of(name), source, target, threshold)
         np.testing.assert_allclose(log_p[real], expected[real], atol=1e-4)

@@ -70,10 +70,10 @@ class Updater:
 
 
 def _count(output: ModelOutput, target: Int[Array, "batch length"], steps: int) -> Tallies:
-    tallies = {
-        "targets": (target != PADDING).sum(),
-        "correct": (output.logits.argmax(-1) == target).sum(),
-    }
+    real, picked = target != PADDING, jnp.take_along_axis(output.logits, target[..., None], -1)
+    # A maximum costs XLA far less than an argmax.
+    correct = real & (picked[..., 0] >= output.logits.max(-1))
+    tallies = {"targets": real.sum(), "correct": correct.sum()}
     for name, stack in output.stacks.items():
         tallies[f"depths/{name}"] = (
             stack.depth[..., None] == jnp.arange(1, steps + 1)[None, None]
