@@ -117,7 +117,8 @@ def inference_batches(
 ) -> Iterator[tuple[Indices, int, int]]:
     """The members, rows and length of each batch. Lengths are powers of two."""
     padded = 2 ** np.ceil(np.log2(np.maximum(lengths, SHORTEST_INFERENCE_LENGTH))).astype(int)
+    order = np.argsort(lengths, kind="stable")  # Inputs of like length finish decoding together.
     for length in np.unique(padded).tolist():
-        members, rows = np.flatnonzero(padded == length), max(1, batch_tokens // length)
+        members, rows = order[padded[order] == length], max(1, batch_tokens // length)
         for start in range(0, len(members), rows):
             yield members[start : start + rows], rows, length

@@ -55,7 +55,8 @@ def beam_search(
     def likeliest(
         states: Float[Array, "rows width"], must_end: Bool[Array, " rows"]
     ) -> list[Array]:
-        log_p = jax.nn.log_softmax(model.embedding.attend(states))
+        # Without the barrier, XLA fuses the product into each reduction and runs it slowly.
+        log_p = jax.nn.log_softmax(jax.lax.optimization_barrier(model.embedding.attend(states)))
         is_end = jnp.arange(len(allowed)) == end
         log_p = jnp.where(
             jnp.where(must_end[:, None], is_end[None], allowed[None]), log_p, -jnp.inf
@@ -90,7 +91,7 @@ def beam_search(
         cache = step.cache
         if beam > 1:
             rows = (parent + beam * jnp.arange(batch)[:, None]).ravel()
-            cache = tuple(x[:, rows] for x in cache)
+            cache = tuple(x[rows] for x in cache)
         return _Search(position + 1, last, still_open, cache, best, best_score)
 
     is_first = (jnp.arange(beam) == 0)[None] & (lengths > 0)[:, None]

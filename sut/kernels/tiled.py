@@ -38,7 +38,8 @@ class Tiled(Live):
 
     def map(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
         tokens = self.mask.size
-        plan = _schedule(self.compacted, min(self.sizes.tokens, tokens))
+        # A small batch, as in decoding, still gets a few tiles, or halting could save nothing.
+        plan = _schedule(self.compacted, min(self.sizes.tokens, tokens, max(32, tokens // 3)))
         reads = [Read(merge_axes(x, 2), plan.read) for x in inputs]
         write = jnp.where(plan.used, plan.read, tokens)
         return split_axis(tile_loop(function, plan.turns, reads, write, tokens), self.mask.shape)
@@ -48,7 +49,8 @@ class Tiled(Live):
     ) -> Array:
         batch, length = self.mask.shape
         rows = min(self.sizes.sequence, length)
-        together = min(max(self.sizes.attention // rows, 1), batch * -(-length // rows))
+        together = max(self.sizes.attention // self.sizes.sequence, 1)
+        together = min(together, batch * -(-length // rows))
         # Compaction keeps tokens in order, so they are already grouped by sequence.
         plan = _schedule(Groups(self.compacted.order, self.mask.sum(1)), rows, together)
         reads = [Read(merge_axes(tokens, 2), plan.read), Read(sequences, plan.group)]

@@ -13,7 +13,7 @@ from sut.model.halting import Step
 from sut.model.stack import Stack, StackOutput
 
 # Keys and values: those of earlier tokens at each step, or of one new token.
-KeysAndValues = tuple[Float[Array, "*steps rows positions heads head_dim"], ...]
+KeysAndValues = tuple[Float[Array, "rows *steps positions heads head_dim"], ...]
 
 
 class Extended(NamedTuple):
@@ -36,7 +36,7 @@ class CachedDecoder:
     def empty_cache(self, positions: int) -> KeysAndValues:
         config = self.stack.config
         heads = (config.attention.heads, config.attention.head_dim)
-        return (jnp.zeros((config.steps, self.rows, positions, *heads)),) * 2
+        return (jnp.zeros((self.rows, config.steps, positions, *heads)),) * 2
 
     def extend(
         self,
@@ -53,7 +53,9 @@ class CachedDecoder:
             states, depth, new = self._run_untied(x, mask, position, cache)
         if self.stack.final_norm is not None:
             states = self.kernels(mask).map(self.stack.final_norm, states)
-        return Extended(states, depth, _insert(cache, new, position))
+        return Extended(
+            states, depth, _insert(cache, tuple(x.swapaxes(0, 1) for x in new), position)
+        )
 
     def _run_tied(
         self,
@@ -93,7 +95,7 @@ def _run_block(
     block: Block, step: Step, position: Int[Array, ""], cache: KeysAndValues, source: Memory
 ) -> tuple[States, KeysAndValues]:
     new = block.remember(step.s, step.live)[:2]
-    keys, values = _insert(tuple(x[step.number] for x in cache), new, position)
+    keys, values = _insert(tuple(x[:, step.number] for x in cache), new, position)
     own = Memory(keys, values, jnp.ones(keys.shape[:2], bool))  # Causality hides the unwritten.
     return block(step.h, own, source, step.live, start=position)[0], new
 
