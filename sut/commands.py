@@ -5,7 +5,6 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from io import BufferedIOBase
-from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,7 +12,7 @@ from sut import tables
 from sut.config_files import load_config
 from sut.data.parallel import ParallelFiles
 from sut.data.text import read_lines, stream_lines, write_lines
-from sut.errors import UserError
+from sut.errors import LineError, UserError
 from sut.inference.trained import Evaluation, TrainedModel
 from sut.storage.export_folder import ExportFolder
 from sut.storage.models import open_folder
@@ -21,8 +20,6 @@ from sut.storage.run_folder import RunFolder
 from sut.tasks import Task, choose_splits, make_task
 from sut.training.footprint import footprint
 from sut.training.loop import Trainer
-
-SCORE_CHUNK_PAIRS = 10_000
 
 
 def train(arguments: Namespace) -> None:
@@ -50,10 +47,18 @@ def evaluate(arguments: Namespace) -> None:
 
 def predict(arguments: Namespace) -> None:
     model = TrainedModel.open(arguments.run, arguments.overrides)
-    for first_line, lines in stream_lines(cast(BufferedIOBase, sys.stdin.buffer)):
+
+    def answer(lines: list[str], first_line: int) -> None:
         for prediction in model.explain(lines, first_line):
             print(json.dumps(prediction._asdict()) if arguments.json else prediction.output)
         sys.stdout.flush()
+
+    for first_line, lines in stream_lines(cast(BufferedIOBase, sys.stdin.buffer)):
+        try:
+            answer(lines, first_line)
+        except LineError as error:
+            answer(lines[: error.line - first_line], first_line)
+            raise
 
 
 def info(arguments: Namespace) -> None:
@@ -67,15 +72,9 @@ def info(arguments: Namespace) -> None:
 
 def score(arguments: Namespace) -> None:
     model = TrainedModel.open(arguments.run, arguments.overrides)
-    files = ParallelFiles([(arguments.sources, arguments.targets)])
-    count, pairs = (
-        sum(1 for _ in files),
-        iter(files),
-    )  # Unequal files are refused before any output.
-    for start in range(0, count, SCORE_CHUNK_PAIRS):
-        sources, targets = zip(*islice(pairs, SCORE_CHUNK_PAIRS), strict=True)
-        for value in model.score(sources, targets, start + 1):
-            print(json.dumps({"log_probability": value}) if arguments.json else f"{value:.6f}")
+    pairs = list(ParallelFiles([(arguments.sources, arguments.targets)]))
+    for value in model.score([source for source, _ in pairs], [target for _, target in pairs]):
+        print(json.dumps({"log_probability": value}) if arguments.json else f"{value:.6f}")
 
 
 def export(arguments: Namespace) -> None:
@@ -111,7 +110,7 @@ def _score_hypotheses(arguments: Namespace) -> None:
     else:
         task = make_task(load_config(arguments.run, arguments.overrides))
     (split,) = choose_splits(task, arguments.split)
-    outputs, (_, references) = list(read_lines(arguments.hypotheses)), task.lines(split)
+    outputs, references = list(read_lines(arguments.hypotheses)), task.held_out(split).references
     if len(outputs) != len(references) or not outputs:
         raise UserError(
             f"{arguments.hypotheses} has {len(outputs)} lines and the {split} split has "

@@ -21,12 +21,17 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().resolve())
 
 
+def _all_absolute(paths: str) -> str:
+    resolved = [_absolute(path.strip()) for path in paths.split(",")]
+    if any("," in path for path in resolved):
+        raise ValueError("Commas separate the paths, so rename the folder that has one in its name")
+    return ",".join(resolved)
+
+
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 AbsolutePath = Annotated[str, AfterValidator(_absolute)]
-AbsolutePaths = Annotated[
-    str, AfterValidator(lambda paths: ",".join(_absolute(p.strip()) for p in paths.split(",")))
-]
+AbsolutePaths = Annotated[str, AfterValidator(_all_absolute)]
 Language = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
@@ -82,6 +87,14 @@ class ModelConfig(Section):
         return self
 
 
+_TEXT_KEYS = "vocabulary_size vocabulary_pairs max_train_length max_ratio cache tfds_dir archives"
+_TASK_KEYS = {
+    "logic": "path split notation generated_pairs seed generated_tests augment",
+    "translation": f"train valid test source_lang target_lang dataset {_TEXT_KEYS}",
+    "cfq": f"path split {_TEXT_KEYS}",
+}
+
+
 class DataConfig(Section):
     task: Literal["logic", "translation", "cfq"] = "logic"
     path: AbsolutePath | None = None
@@ -95,8 +108,8 @@ class DataConfig(Section):
     augment: bool = False
     # Translation.
     train: AbsolutePaths | None = None
-    valid: AbsolutePaths | None = None
-    test: AbsolutePaths | None = None
+    valid: AbsolutePath | None = None
+    test: AbsolutePath | None = None
     source_lang: Language = "en"
     target_lang: Language = "de"
     dataset: Literal["wmt14_translate/de-en"] | None = None
@@ -110,11 +123,17 @@ class DataConfig(Section):
     archives: AbsolutePath | None = None
 
     @model_validator(mode="after")
-    def _split_of_the_task(self) -> Self:
-        splits = {"logic": ("A", "B", "C"), "cfq": ("mcd1", "mcd2", "mcd3")}.get(self.task, ())
-        if self.split and self.split not in splits:
-            advice = f"Choose from {', '.join(splits)}" if splits else "Leave it unset"
-            raise ValueError(f"split={self.split} is not a split of {self.task}. {advice}")
+    def _keys_of_the_task(self) -> Self:
+        keys = ["max_length", *_TASK_KEYS[self.task].split()]
+        for key, value in self.model_dump(exclude_defaults=True, exclude={"task", *keys}).items():
+            raise ValueError(
+                f"{key}={value} means nothing to {self.task}. Its data keys are: {', '.join(keys)}"
+            )
+        splits = ("A", "B", "C") if self.task == "logic" else ("mcd1", "mcd2", "mcd3")
+        if self.split not in (None, *splits):
+            raise ValueError(
+                f"split={self.split} is not a split of {self.task}. Choose from {', '.join(splits)}"
+            )
         return self
 
 

@@ -7,6 +7,14 @@ class UserError(Exception):
     """A mistake in the command, the config or the input. The message says what to do."""
 
 
+class LineError(UserError):
+    """A mistake in one line of input."""
+
+    def __init__(self, origin: str, line: int, fault: object) -> None:
+        super().__init__(f"{origin}, line {line}: {fault}".removeprefix(", "))
+        self.line = line
+
+
 class DivergedError(Exception):
     """Training produced a loss, a gradient or a weight that is not finite."""
 

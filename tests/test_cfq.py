@@ -67,11 +67,12 @@ def test_a_folder_and_the_official_archive_give_the_same_examples(tmp_path):
     for settings in ([f"data.path={tmp_path}"], [f"data.path={archive}", "data.split=mcd2"]):
         task = cfq_task(tmp_path, *settings)
         assert task.prepare()["kept"] == 1
+        assert task.vocabulary.decode(task.encode("Did M0 zorble")) == "Did M0 zorble"
         for examples in (task.examples("train"), task.examples("valid")):
             assert task.vocabulary.decode(examples.source.tokens.tolist()) == SPELLED[0]
             assert task.decode(examples.target.tokens.tolist()) == SPELLED[1]
             assert len(examples.target.tokens) == len(SPELLED[1].split()) + 1
-    with pytest.raises(UserError, match=r"cannot find .*mcd3"):
+    with pytest.raises(UserError, match=r"data\.split is mcd3, but"):
         cfq_task(tmp_path, f"data.path={tmp_path}", "data.split=mcd3").prepare()
 
 
@@ -79,10 +80,11 @@ def test_a_folder_and_the_official_archive_give_the_same_examples(tmp_path):
     ("row", "message"),
     [("My CFQ data", "line 1: 'My CFQ data' is not two texts"), ("question\tquery", "header")],
 )
-def test_a_title_or_a_header_is_named(tmp_path, row, message):
+@pytest.mark.parametrize("faulty", ["train", "test"])
+def test_a_title_or_a_header_is_named(tmp_path, faulty, row, message):
     for name in ("train", "dev", "test"):
-        (tmp_path / f"{name}.tsv").write_text(row + "\n" + "\t".join(SPELLED))
-    with pytest.raises(UserError, match=message):
+        (tmp_path / f"{name}.tsv").write_text(f"{row}\n" * (name == faulty) + "\t".join(SPELLED))
+    with pytest.raises(UserError, match=f"{faulty}.tsv.*{message}"):
         cfq_task(tmp_path, f"data.path={tmp_path}").prepare()
 
 

@@ -58,12 +58,20 @@ def test_predict_answers_each_line_in_order(finished_run, command):
     spaced, blank, typed, long = map(json.loads, result.out.splitlines())
     assert spaced == typed
     assert spaced["tokens"] == ["<start>", "and", "a", "b", "<sep>", "a"]
-    assert blank == {"output": "", "tokens": [], "depths": []}
+    assert blank == {"output": "", "tokens": [], "depths": [], "log_probability": None}
     assert long["output"] in LABELS
     assert len(long["depths"]) == len(long["tokens"]) == 44
     outputs = [spaced["output"], "", spaced["output"], long["output"]]
     assert command("predict", finished_run, stdin=text).out.split("\n") == [*outputs, ""]
     assert sut.load(finished_run).predict(lines) == outputs
+
+
+def test_score_gives_the_probability_of_each_label(finished_run):
+    model, pair = sut.load(finished_run), "a\t( not a )"
+    scores, (prediction,) = model.score([pair] * len(LABELS), LABELS), model.explain([pair])
+    assert np.exp(scores).sum() == pytest.approx(1, abs=1e-5)
+    assert LABELS[np.argmax(scores)] == prediction.output
+    assert max(scores) == pytest.approx(prediction.log_probability, abs=1e-5)
 
 
 def test_the_trained_module_runs_by_itself(finished_run):
@@ -84,8 +92,11 @@ def test_the_trained_module_runs_by_itself(finished_run):
     ],
     ids=["malformed", "one formula", "encoding", "long", "endless"],
 )
-def test_a_bad_input_is_named_with_its_line(finished_run, refused, stdin, message):
-    assert message in refused("predict", finished_run, stdin=stdin)
+def test_a_bad_input_is_named_with_its_line(finished_run, command, stdin, message):
+    result = command("predict", finished_run, stdin=stdin)
+    assert result.status == 2
+    assert message in result.err
+    assert len(result.out.split()) == message.startswith("line 2")  # Earlier lines are answered.
 
 
 def test_mistakes_get_one_clear_message(finished_run, refused, tmp_path):
@@ -96,6 +107,7 @@ def test_mistakes_get_one_clear_message(finished_run, refused, tmp_path):
     assert "no split 'test13'" in refused("eval", finished_run, "--split", "test13")
     assert "model.width was 16" in refused("eval", finished_run, "model.width=8")
     assert "data.notation was prefix" in refused("eval", finished_run, "data.notation=brackets")
+    assert "data.split was None" in refused("eval", finished_run, "data.split=C")
     assert "'--jsn'" in refused("info", "logic", "--jsn")
 
 

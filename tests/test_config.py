@@ -65,6 +65,12 @@ def test_overrides_beat_a_file_which_beats_what_it_extends(tmp_path):
         ("model.threshold=1.5", "model.threshold cannot be '1.5'"),
         ("model.threshold=nan", "model.threshold cannot be 'nan'"),
         ("model.tied=false", "Set model.halting=false"),
+        (
+            "data.test=/mine",
+            "data.test=/mine means nothing to logic. Its data keys are: max_length",
+        ),
+        ("data.split=mcd1", "Choose from A, B, C"),
+        ("eval.average=2", "more than the 1 best checkpoints"),
         ("model.steps", "Write it as KEY=VALUE"),
     ],
 )

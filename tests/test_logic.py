@@ -12,7 +12,7 @@ from sut.data.batching import Batch
 from sut.model import PADDING
 from sut.tasks.logic.formulas import parse, relation, to_prefix
 from sut.tasks.logic.generator import generate_pairs
-from sut.tasks.logic.task import HELD_OUT, LogicTask
+from sut.tasks.logic.task import PATTERNS, LogicTask
 
 # Each formula is drawn in the published spelling, in prefix notation and as Python.
 FORMULAS = st.recursive(
@@ -100,7 +100,7 @@ def test_a_systematic_split_keeps_its_pattern_out_of_training_even_when_augmente
     task = logic_task(split=split, augment=True)
 
     def has_pattern(text):
-        return any(pattern in text for pattern in HELD_OUT[split])
+        return any(pattern in text for pattern in PATTERNS[split])
 
     assert task.pairs("test")
     assert all(has_pattern(f"{p.left.text} {p.right.text}") for p in task.pairs("test"))

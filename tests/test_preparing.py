@@ -54,7 +54,7 @@ def test_unfit_pairs_are_dropped_and_counted_but_never_from_a_test_set(tmp_path,
     task = task_of(settings)
     assert isinstance(task.examples("train").source.tokens, np.memmap)
     assert training_text(task) == PAIRS
-    assert list(zip(*task.lines("test"), strict=True)) == [*unfit, *PAIRS]
+    assert list(zip(*task.held_out("test")[:2], strict=True)) == [*unfit, *PAIRS]
 
 
 def test_odd_separators_never_shift_the_alignment(tmp_path, settings):
@@ -120,7 +120,7 @@ def test_a_fault_in_parallel_files_is_named(tmp_path, name, content, message):
 def test_a_long_test_line_is_reported_before_training(tmp_path, settings):
     write_parallel(tmp_path / "train", PAIRS)
     test = write_parallel(tmp_path / "test", [PAIRS[0], ("one " * 600, "eins")])
-    with pytest.raises(UserError, match=r"split test, line 2: .* too long"):
+    with pytest.raises(UserError, match=r"test\.en, line 2: .* too long"):
         task_of([*settings, f"data.test={test}"]).prepare()
 
 

@@ -62,7 +62,4 @@ def test_outputs_and_gradients_match(path, kernels):
     for name in (key.removeprefix("param/") for key in case if key.startswith("param/")):
         # A single expert's router has no effect, so the model has no weights for it.
         assert name in gradients or "/router/" in name
-        expected = case[f"grad/{name}"]
-        # Large gradients are scaled: even in float64, one of size 6 is 9e-5 from its stored value.
-        scale = max(1, np.abs(expected).max())
-        assert_close(gradients.get(name, 0) / scale, expected / scale, f"grad/{name}")
+        assert_close(gradients.get(name, 0), case[f"grad/{name}"], f"grad/{name}")

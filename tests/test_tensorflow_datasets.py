@@ -206,7 +206,7 @@ def test_from_the_archives_to_training_and_scores(tmp_path, command, monkeypatch
 
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)  # Only the data step needs it.
     task = sut.load(tmp_path / "run").task
-    references = task.lines("test")[1]
+    references = task.held_out("test").references
     assert task.score(references, references)[metric] == pytest.approx(
         100 if metric == "bleu" else 1
     )

@@ -1,6 +1,7 @@
 """Whole runs of a tiny model, in this process."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -39,12 +40,14 @@ def test_the_latest_and_the_best_checkpoint_are_kept(finished_run):
 
 def test_raising_the_updates_continues_the_run(run, command):
     before = read_metrics(run)
+    backup = shutil.copytree(run / "checkpoints/40", run / "checkpoints/40-backup")
     result = command("train", TINY, "train.updates=48", "--out", run, "--json")
     assert result.status == 0
     assert "resuming after update 40" in result.err
     assert "tokens/s" in result.err
     assert len(json.loads(result.out)["splits"]) == 14
     assert read_metrics(run)[:-2] == before
+    assert backup.is_dir()
     assert [record["update"] for record in read_metrics(run)[-2:]] == [44, 48]
 
 
@@ -64,6 +67,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(run,
     [
         ("model.width=32", "its model.width is 16, not 32"),
         ("train.seed=1", "its train.seed is 0, not 1"),
+        ("train.validation_examples=2", "validated on different data"),
         ("train.updates=30", "already had 40 updates"),
     ],
 )
@@ -77,8 +81,8 @@ def test_a_different_run_is_refused_and_nothing_is_lost(run, refused, setting, m
 
 
 def test_different_data_is_refused(run, refused, tmp_path):
-    for n in range(7):
-        (tmp_path / f"train{n}").write_text("#\ta\tb\n" * 5)
+    for name in (f"{part}{n}" for part in ("train", "test") for n in range(13)):
+        (tmp_path / name).write_text("#\ta\tb\n" * 5)
     assert "different data" in refused("train", TINY, f"data.path={tmp_path}", "--out", run)
 
 

@@ -94,8 +94,11 @@ def test_an_export_stands_in_for_its_run(trained, model, command, refused, tmp_p
 
     assert "Choose a new folder" in refused("export", trained, "--out", export)
     assert "would overwrite" in refused("train", TINY_TRANSLATION, "--out", export)
+    assert "eval.average was 1" in refused("predict", export, "eval.average=2")
     (export / "weights.safetensors").write_bytes(b"cut short")
     assert "Export the run again" in refused("predict", export)
+    (export / "vocabulary.model").write_bytes(b"")
+    assert "vocabulary.model is missing or damaged" in refused("predict", export)
 
 
 def test_files_of_unequal_length_are_refused(trained, refused, tmp_path):
@@ -119,6 +122,11 @@ def test_the_two_kinds_of_bleu_are_told_apart(command, tmp_path):
     paper = 100 * (9 / 10 * 7 / 9 * 6 / 8 * 5 / 7) ** 0.25
     assert scores["tokenised_compound_split_bleu"] == pytest.approx(paper)
     assert "Never compare it with sacreBLEU" in command(*arguments).out
+
+
+def test_chinese_is_scored_by_character():
+    task = make_task(load_config("translate-small", ["data.target_lang=zh"]))
+    assert task.score(["今天天气很好我们出去"], ["今天天气很好我们出发"])["bleu"] > 80
 
 
 def test_missing_data_settings_are_named():

@@ -30,9 +30,11 @@ class ParallelFiles:
 
     def __iter__(self) -> Iterator[TextPair]:
         for left, right in self.sides:
-            for source, target in zip_longest(read_lines(left), read_lines(right)):
+            pairs = zip_longest(read_lines(left), read_lines(right))
+            for done, (source, target) in enumerate(pairs):
                 if source is None or target is None:
-                    counts = [sum(1 for _ in read_lines(path)) for path in (left, right)]
+                    more = done + 1 + sum(1 for _ in pairs)
+                    counts = (done, more) if source is None else (more, done)
                     raise UserError(
                         f"{left} has {counts[0]} lines but {right} has {counts[1]}. "
                         "Give each line of one its counterpart in the other."

@@ -7,9 +7,10 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import Literal
 
-from sut.errors import UserError
+from sut.errors import LineError, UserError
 
 MOST_LINE_BYTES = 2**20
+_NOT_UTF8 = "this is not UTF-8 text. Save it as UTF-8."
 
 
 def read_text(path: Path) -> str:
@@ -19,7 +20,9 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
-        raise UserError(f"{path}, {_not_utf8(error, 1)}") from error
+        raise LineError(
+            str(path), 1 + error.object.count(b"\n", 0, error.start), _NOT_UTF8
+        ) from error
 
 
 def read_lines(path: Path) -> Iterator[str]:
@@ -54,7 +57,7 @@ def encode_lines(
         for line in lines:
             encoded.append(encode(line))
     except UserError as error:
-        raise UserError(f"{origin}line {first_line + len(encoded)}: {error}") from error
+        raise LineError(origin, first_line + len(encoded), error) from error
     return encoded
 
 
@@ -72,21 +75,19 @@ def stream_lines(stream: BufferedIOBase) -> Iterator[tuple[int, list[str]]]:
             )
         whole, newline, unfinished = arrived.rpartition(b"\n")
         if newline:
-            lines = _decode(whole, number)
-            yield number, lines
-            number += len(lines)
+            yield from _decode(whole, number)
+            number += whole.count(b"\n") + 1
     if unfinished:
-        yield number, _decode(unfinished, number)
+        yield from _decode(unfinished, number)
 
 
-def _decode(lines: bytes, number: int) -> list[str]:
+def _decode(lines: bytes, number: int) -> Iterator[tuple[int, list[str]]]:
     try:
-        # Files that were joined have a byte-order mark at the start of a later line too.
-        return [x.removeprefix("\ufeff").removesuffix("\r") for x in lines.decode().split("\n")]
+        text = lines.decode()
     except UnicodeDecodeError as error:
-        raise UserError(_not_utf8(error, number)) from error
-
-
-def _not_utf8(error: UnicodeDecodeError, first_line: int) -> str:
-    line = first_line + error.object.count(b"\n", 0, error.start)
-    return f"line {line}: this is not UTF-8 text. Save it as UTF-8."
+        good, newline, _ = lines[: error.start].rpartition(b"\n")
+        if newline:
+            yield from _decode(good, number)
+        raise LineError("", number + lines.count(b"\n", 0, error.start), _NOT_UTF8) from error
+    # Files that were joined have a byte-order mark at the start of a later line too.
+    yield number, [line.removeprefix("\ufeff").removesuffix("\r") for line in text.split("\n")]

@@ -13,21 +13,24 @@ from sut.errors import UserError
 
 FILE_NAME = "vocabulary.model"
 UNKNOWN, START, END = range(3)
+_SPACE = "\u2581"  # Left in the text when an unknown word is spelled in bytes.
 Pieces = Literal["bpe", "word"]
 
 
 class Vocabulary:
     def __init__(self, model: bytes) -> None:
         self.model = model
-        self._processor = SentencePieceProcessor(model_proto=model)
+        self._processor = SentencePieceProcessor()
+        self._processor.load_from_serialized_proto(model)
 
     @classmethod
     def train(cls, sentences: Iterable[str], size: int, pieces: Pieces) -> Self:
         """A small corpus may give fewer than `size` pieces."""
-        model = io.BytesIO()
+        # Read first: SentencePiece would report a fault or a Ctrl-C in reading as its own.
+        model, spaced = io.BytesIO(), list(map(_spaced, sentences))
         try:
             SentencePieceTrainer.train(
-                sentence_iterator=map(_spaced, sentences),
+                sentence_iterator=iter(spaced),
                 model_writer=model,
                 model_type=pieces,
                 vocab_size=size,
@@ -39,8 +42,8 @@ class Vocabulary:
             )
         except (RuntimeError, ValueError) as error:
             raise UserError(
-                f"cannot train a vocabulary of data.vocabulary_size={size} on this text. "
-                f"SentencePiece says: {str(error).rpartition('] ')[2]}"
+                f"cannot train a vocabulary on this text. Raise data.vocabulary_size={size}, which "
+                f"must hold 259 pieces and each character ({str(error).rpartition('] ')[2][:60]})."
             ) from error
         return cls(model.getvalue())
 
@@ -63,7 +66,7 @@ class Vocabulary:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Always one line, even if byte pieces spell a line break."""
-        return _spaced(self._processor.decode(list(ids)))
+        return _spaced(self._processor.decode(list(ids)).replace(_SPACE, " "))
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         return self._processor.id_to_piece(list(ids))

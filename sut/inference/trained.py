@@ -65,15 +65,13 @@ class TrainedModel:
         """`predict`, with the depth of each token. Errors count lines from `first_line`."""
         return self._answer(self._encode_inputs(lines, "", first_line), lambda _: None)
 
-    def score(
-        self, sources: Sequence[str], targets: Sequence[str], first_line: int = 1
-    ) -> list[float]:
+    def score(self, sources: Sequence[str], targets: Sequence[str]) -> list[float]:
         """The natural logarithm of the probability of each target, given its source."""
         if len(sources) != len(targets):
             raise UserError(f"there are {len(sources)} sources but {len(targets)} targets.")
         examples = Examples(
-            Sequences.of(encode_lines(self.task.encode, sources, "sources, ", first_line)),
-            Sequences.of(encode_lines(self.task.encode_target, targets, "targets, ", first_line)),
+            Sequences.of(encode_lines(self.task.encode, sources, "sources")),
+            Sequences.of(encode_lines(self.task.encode_target, targets, "targets")),
         )
         found = self._scorer(self.weights, examples, self.config.model.threshold)
         return found.log_probability.tolist()
@@ -82,8 +80,8 @@ class TrainedModel:
         """The named splits, or all of them. All are read before any is run."""
         held = {}
         for split in choose_splits(self.task, splits):
-            inputs, references = self.task.lines(split)
-            held[split] = (self._encode_inputs(inputs, f"split {split}, ", 1), references)
+            inputs, references, origin = self.task.held_out(split)
+            held[split] = (self._encode_inputs(inputs, origin, 1), references)
         return {split: self._evaluate(*lines) for split, lines in held.items()}
 
     @cached_property

@@ -59,8 +59,9 @@ class Router(nnx.Module):
         log_p = jax.nn.log_softmax(self.out(hidden).astype(float))
         chosen = _choose(jax.lax.stop_gradient(log_p), self.config.top_k, noise)
         is_chosen = jax.nn.one_hot(chosen, self.config.experts)
-        gates = jax.nn.softmax((is_chosen * log_p[:, None]).sum(-1))
         p = jnp.exp(log_p)
+        top = (is_chosen * p[:, None]).sum(-1)
+        gates = top / (top.sum(-1, keepdims=True) + 1e-6)  # As in the authors' layers.
         return (
             chosen,
             gates.astype(x.dtype),

@@ -4,6 +4,7 @@ Orbax renames a checkpoint into place once it is whole. The latest one names the
 else is ever read, so a kill while saving or deleting cannot harm a run.
 """
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,8 +67,9 @@ class Checkpoints:
 
     def tidy(self, progress: Progress) -> None:
         """Delete older checkpoints, and whatever an interrupted save left."""
-        for path in self.folder.glob("[0-9]*"):
-            if path.name not in (str(progress.update), *progress.best):
+        for path in self.folder.glob("*"):
+            ours = re.fullmatch(r"\d+(\.orbax-checkpoint-tmp.*)?", path.name)  # Not a user's copy.
+            if ours and path.name not in (str(progress.update), *progress.best):
                 shutil.rmtree(path)
 
     @contextmanager

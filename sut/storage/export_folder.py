@@ -18,6 +18,7 @@ _WEIGHTS = "weights.safetensors"
 
 class ExportFolder(ModelFolder):
     MARKER = "export.json"
+    SETTLED = (*ModelFolder.SETTLED, "eval.checkpoint", "eval.average")
 
     def read_weights(self, shapes: Weights, config: EvalConfig) -> tuple[Weights, list[int]]:
         path = self.path / _WEIGHTS

@@ -14,12 +14,19 @@ from sut.errors import UserError, quote
 from sut.model.weights import Weights
 
 FORMAT_VERSION = 1
-# The data keys that the weights depend on.
-_LEARNED = ("data.task", "data.notation", "data.vocabulary_size")
 
 
 class ModelFolder(ABC):
     MARKER: ClassVar[str]
+    # The data and eval keys that the weights depend on.
+    SETTLED: ClassVar[tuple[str, ...]] = (
+        "data.task",
+        "data.split",
+        "data.notation",
+        "data.source_lang",
+        "data.target_lang",
+        "data.vocabulary_size",
+    )
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -35,12 +42,12 @@ class ModelFolder(ABC):
         trained, config = load_config(self.config), load_config(self.config, overrides)
         free = ["model.threshold", "model.kernels", *["model.steps"] * trained.model.tied]
         for key, (old, new) in differences(trained, config).items():
-            if key in _LEARNED or not (
+            if key in self.SETTLED or not (
                 key in free or key.startswith(("data.", "decode.", "eval."))
             ):
                 raise UserError(
-                    f"{key} was {old} in training and cannot become {new} now. On this model you "
-                    f"can set {', '.join(free)}, decode and eval keys, and where data comes from."
+                    f"{key} was {old} when these weights were made, and cannot become {new}. "
+                    f"You can set {', '.join(free)}, decode and eval keys, and where data comes from."
                 )
         return config
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Bool
@@ -10,6 +10,12 @@ from jaxtyping import Bool
 from sut.data.batching import Batch
 from sut.data.examples import Examples
 from sut.model import Symbols
+
+
+class HeldOut(NamedTuple):
+    inputs: list[str]
+    references: list[str]
+    origin: str  # Of the inputs, for messages.
 
 
 class Task(Protocol):
@@ -31,7 +37,7 @@ class Task(Protocol):
     def augment(self, batch: Batch, rng: np.random.Generator) -> Batch:
         """The batch to train on in place of this one, in the same shape."""
 
-    def lines(self, split: str) -> tuple[list[str], list[str]]:
+    def held_out(self, split: str) -> HeldOut:
         """The inputs and the right outputs of `valid` or one of `test_splits`, in their order."""
 
     def encode(self, line: str) -> list[int]:

@@ -20,6 +20,7 @@ from sut.data.text import encode_lines
 from sut.data.vocabulary import END, FILE_NAME, START, Pieces, Vocabulary
 from sut.errors import UserError, quote
 from sut.model import Symbols
+from sut.tasks.interface import HeldOut
 
 
 class TextTask(ABC):
@@ -45,10 +46,10 @@ class TextTask(ABC):
 
     def prepare(self) -> dict[str, Any]:
         # A fault in the held-out files must show now, and not after hours of training.
-        held_out = {split: self.lines(split)[0] for split in ("valid", *self.test_splits)}
+        splits = [self.held_out(split) for split in ("valid", *self.test_splits)]
         _, report = self._training
-        for split, inputs in held_out.items():
-            encode_lines(self.encode, inputs, f"split {split}, ")
+        for inputs, _, origin in splits:
+            encode_lines(self.encode, inputs, origin)
         return report
 
     def store(self, folder: Path) -> None:
@@ -57,18 +58,19 @@ class TextTask(ABC):
     def examples(self, split: str) -> Examples:
         if split == "train":
             return self._training[0]
-        inputs, references = self.lines(split)
+        inputs, references, origin = self.held_out(split)
         return Examples(
-            Sequences.of(encode_lines(self.encode, inputs, f"split {split}, ")),
-            Sequences.of(encode_lines(self.encode_target, references, f"split {split}, ")),
+            Sequences.of(encode_lines(self.encode, inputs, origin)),
+            Sequences.of(encode_lines(self.encode_target, references, f"the targets of {origin}")),
         )
 
     def augment(self, batch: Batch, rng: np.random.Generator) -> Batch:
         return batch
 
-    def lines(self, split: str) -> tuple[list[str], list[str]]:
-        pairs = list(self.corpus(split))
-        return [source for source, _ in pairs], [target for _, target in pairs]
+    def held_out(self, split: str) -> HeldOut:
+        corpus = self.corpus(split)
+        pairs = list(corpus)
+        return HeldOut([s for s, _ in pairs], [t for _, t in pairs], str(corpus.files[0]))
 
     def encode(self, line: str) -> list[int]:
         return self._ids(line)

@@ -13,6 +13,7 @@ from sut.errors import UserError
 from sut.tasks.text_task import TextTask
 
 _COMPOUND = re.compile(r"(\S)-(\S)")
+_UNSPACED = {"zh": "zh", "ja": "char"}  # The tokenisers for languages written without spaces.
 
 
 class TranslationTask(TextTask):
@@ -32,7 +33,7 @@ class TranslationTask(TextTask):
             return ParallelFiles(
                 [
                     (plain_or_gzipped(f"{prefix}.{source}"), plain_or_gzipped(f"{prefix}.{target}"))
-                    for prefix in prefixes.split(",")
+                    for prefix in (prefixes.split(",") if split == "train" else [prefixes])
                 ]
             )
         if not self._dataset:
@@ -48,7 +49,7 @@ class TranslationTask(TextTask):
         return self._from_tensorflow_datasets(self._dataset, split, languages)
 
     def score(self, outputs: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
-        bleu = BLEU()
+        bleu = BLEU(tokenize=_UNSPACED.get(self.config.target_lang, "13a"))
         split_outputs, split_references = (
             _tokenise_and_split_compounds(lines, self.config.target_lang)
             for lines in (outputs, references)

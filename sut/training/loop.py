@@ -41,7 +41,8 @@ class Trainer:
         self.display.note(describe_data(self.task.prepare()))
         self.batches = TrainingBatches(self._examples("train"), config.train)
         self.validation = self._examples("valid").thinned(config.train.validation_examples)
-        fingerprint = self.batches.examples.fingerprint()
+        # Scores on other validation data could not be ranked against those of the kept checkpoints.
+        fingerprint = self.batches.examples.fingerprint() + self.validation.fingerprint()
         self.progress = saved or Progress(fingerprint)
         check_same_data(run, self.progress, fingerprint)
         for change in changes:

@@ -1,12 +1,12 @@
 """Turning the tallies of many updates into one line of `metrics.jsonl` and TensorBoard."""
 
 import json
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from tensorboardX import SummaryWriter
 
+from sut.errors import UserError
 from sut.storage.folder import replace_text
 from sut.storage.run_folder import RunFolder
 from sut.training.update import Tallies
@@ -62,8 +62,11 @@ class MetricsLog:
         """Forgets what was logged after `resumed_at`, because those updates will be run again."""
         self.path = run.metrics
         text = self.path.read_text(encoding="utf-8") if self.path.exists() else ""
-        whole_lines = text.split("\n")[:-1]
-        kept = takewhile(lambda line: json.loads(line)["update"] <= resumed_at, whole_lines)
+        whole_lines = filter(str.strip, text.split("\n")[:-1])
+        try:
+            kept = [line for line in whole_lines if json.loads(line)["update"] <= resumed_at]
+        except (ValueError, LookupError, TypeError) as error:
+            raise UserError(f"{self.path} is damaged. Repair it or move it away.") from error
         replace_text(self.path, "".join(f"{line}\n" for line in kept))
         self.board = SummaryWriter(str(run.tensorboard), purge_step=resumed_at + 1, flush_secs=10)
 

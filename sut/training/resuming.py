@@ -7,7 +7,7 @@ from sut.storage.checkpoints import Progress
 from sut.storage.run_folder import RunFolder
 
 _FIXED = ("model.", "data.", "optimizer.name", "train.seed")
-# The data may move, since its fingerprint is checked. The others change no result.
+# The data may move, since its fingerprint is checked. The others leave training as it was.
 _PLACES = ("path", "train", "valid", "test", "cache", "tfds_dir", "archives")
 _FREE = (
     "model.kernels",
@@ -24,7 +24,7 @@ def check_same_run(run: RunFolder, config: Config, progress: Progress) -> list[s
         if key.startswith(_FIXED) and key not in _FREE:
             raise UserError(
                 f"{run.path} holds a different run: its {key} is {old}, not {new}. "
-                f"Choose another --out, or resume with `sut train {run.config}`."
+                f"Choose another --out, or resume with `sut train {run.config} --out {run.path}`."
             )
     if config.train.updates < progress.update:
         raise UserError(
@@ -37,6 +37,6 @@ def check_same_run(run: RunFolder, config: Config, progress: Progress) -> list[s
 def check_same_data(run: RunFolder, progress: Progress, fingerprint: str) -> None:
     if fingerprint != progress.data_fingerprint:
         raise UserError(
-            f"{run.path} was trained on different data. "
-            "Give the data that it had, or choose another --out."
+            f"{run.path} was trained or validated on different data. "
+            "Give the data and the train.validation_examples that it had, or choose another --out."
         )

@@ -18,6 +18,7 @@ from sut.data.parallel import (
 from sut.errors import UserError, quote
 from sut.tasks.cfq.archive import read_archive
 from sut.tasks.cfq.queries import group, is_query, spell_query, spell_question, ungroup
+from sut.tasks.interface import HeldOut
 from sut.tasks.text_task import TextTask
 
 
@@ -33,12 +34,22 @@ class CfqTask(TextTask):
         path = Path(self.config.path)
         if path.is_file():
             return self._from_archive(path, name, split)
-        if self.config.split not in (None, path.name):
-            path /= name  # Never pass off one split's files as another's.
+        if (path / name).is_dir():
+            path /= name
+        elif self.config.split not in (None, path.name):  # Never pass off one split as another.
+            raise UserError(
+                f"data.split is {name}, but {path} neither has that name nor holds a folder of it. "
+                "Correct data.path, or leave data.split unset."
+            )
         return TabbedFile(plain_or_gzipped(path / f"{'dev' if split == 'valid' else split}.tsv"))
 
     def training_corpus(self) -> Corpus:
         return _Grouped(self.corpus("train"))
+
+    def held_out(self, split: str) -> HeldOut:
+        for _ in _Grouped(self.corpus(split)):
+            pass  # Refuses a header, which would otherwise count as an example.
+        return super().held_out(split)
 
     def encode(self, line: str) -> list[int]:
         return super().encode(spell_question(line))

@@ -61,5 +61,6 @@ class GeneratedFiles:
     def _by_operators(self) -> list[list[Pair]]:
         groups: list[list[Pair]] = [[] for _ in range(MOST_OPERATORS + 1)]
         for pair in generate_pairs(self.config.generated_pairs, self.config.seed):
+            check_length(pair.left, pair.right, self.config.max_length)
             groups[min(pair.operators, MOST_OPERATORS)].append(pair)
         return groups

@@ -13,6 +13,7 @@ from sut.data.batching import Batch
 from sut.data.examples import Examples, Sequences
 from sut.errors import UserError, quote
 from sut.model import PADDING, Symbols
+from sut.tasks.interface import HeldOut
 from sut.tasks.logic.formulas import (
     LABELS,
     OPERATORS,
@@ -30,7 +31,7 @@ TOKENS = (*LABELS, "<start>", "<sep>", "(", ")", *OPERATORS, *VARIABLES)
 IDS = {token: number for number, token in enumerate(TOKENS)}
 MOST_TRAINING_OPERATORS = 6
 VALIDATE_ONE_IN = 10
-HELD_OUT = {
+PATTERNS = {
     None: (),
     "A": ("( and ( not a ) )",),
     "B": ("( and ( not ",),
@@ -66,9 +67,10 @@ class LogicTask:
     def store(self, folder: Path) -> None:
         """The tokens are fixed, so there is nothing to write."""
 
-    def lines(self, split: str) -> tuple[list[str], list[str]]:
+    def held_out(self, split: str) -> HeldOut:
         pairs = self.pairs(split)
-        return [f"{p.left.text}\t{p.right.text}" for p in pairs], [pair.label for pair in pairs]
+        inputs = [f"{pair.left.text}\t{pair.right.text}" for pair in pairs]
+        return HeldOut(inputs, [pair.label for pair in pairs], f"split {split}")
 
     def examples(self, split: str) -> Examples:
         pairs = self.pairs(split)
@@ -80,7 +82,7 @@ class LogicTask:
             numbered = enumerate(self._short_pairs, start=1)
             return [p for n, p in numbered if (n % VALIDATE_ONE_IN == 0) == (split == "valid")]
         pairs = [pair for n in self._test_files[split] for pair in self.files.pairs("test", n)]
-        return [pair for pair in pairs if self._is_held_out(pair)] if self.config.split else pairs
+        return [pair for pair in pairs if self._has_pattern(pair)] if self.config.split else pairs
 
     def augment(self, batch: Batch, rng: np.random.Generator) -> Batch:
         """Rename the variables, and swap the two formulas half of the time."""
@@ -123,10 +125,10 @@ class LogicTask:
     @cached_property
     def _short_pairs(self) -> list[Pair]:
         files = (self.files.pairs("train", n) for n in range(MOST_TRAINING_OPERATORS + 1))
-        return [pair for pairs in files for pair in pairs if not self._is_held_out(pair)]
+        return [pair for pairs in files for pair in pairs if not self._has_pattern(pair)]
 
-    def _is_held_out(self, pair: Pair) -> bool:
-        return any(p in pair.left.text or p in pair.right.text for p in HELD_OUT[self.config.split])
+    def _has_pattern(self, pair: Pair) -> bool:
+        return any(p in pair.left.text or p in pair.right.text for p in PATTERNS[self.config.split])
 
     def _ids(self, left: str, right: str) -> list[int]:
         notation = self.config.notation
