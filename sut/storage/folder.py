@@ -42,12 +42,11 @@ class ModelFolder(ABC):
         trained, config = load_config(self.config), load_config(self.config, overrides)
         free = ["model.threshold", "model.kernels", *["model.steps"] * trained.model.tied]
         for key, (old, new) in differences(trained, config).items():
-            if key in self.SETTLED or not (
-                key in free or key.startswith(("data.", "decode.", "eval."))
-            ):
+            allowed = key in free or key.startswith(("data.", "decode.", "eval."))
+            if key in self.SETTLED or not allowed:
                 raise UserError(
-                    f"{key} was {old} when these weights were made, and cannot become {new}. "
-                    f"You can set {', '.join(free)}, decode and eval keys, and where data comes from."
+                    f"{key} was {old} when these weights were made, and cannot become {new}. You "
+                    f"can set {', '.join(free)}, decode and eval keys, and where data comes from."
                 )
         return config
 
