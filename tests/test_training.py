@@ -120,7 +120,7 @@ def test_the_stored_names_and_shapes_of_format_1(optimizer, request):
 
 
 def test_muon_orthogonalises_each_expert_by_itself():
-    config = load_config("logic-quick", ["optimizer.warmup=0"]).optimizer
+    config = load_config("logic-quick", ["optimizer.weight_decay=0"]).optimizer
     optimizer = make_optimizer(config, updates=10)
     sizes = np.array([1, 1e-3], np.float32)[:, None, None]
     gradient = {"up.kernel": sizes * np.random.default_rng(0).normal(size=(2, 8, 32)).astype("f")}
