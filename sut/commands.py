@@ -4,7 +4,7 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from io import BufferedIOBase
+from io import BufferedIOBase, TextIOWrapper
 from pathlib import Path
 from typing import Any, cast
 
@@ -47,6 +47,7 @@ def evaluate(arguments: Namespace) -> None:
 
 def predict(arguments: Namespace) -> None:
     model = TrainedModel.open(arguments.run, arguments.overrides)
+    cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")  # As its input, in any locale.
 
     def answer(lines: list[str], first_line: int) -> None:
         for prediction in model.explain(lines, first_line):

@@ -106,9 +106,10 @@ def test_an_interrupted_preparation_is_never_taken_for_a_finished_one(
     [
         ("b", b"1\n2\n3\n4\n", "a has 2 lines but .*b has 4"),
         ("b", b"1\n\xfc\n", "b, line 2: this is not UTF-8"),
+        ("b", b"1\r2\r", "b, line 1: carriage returns alone"),
         ("b.gz", gzip.compress(b"1\n2\n")[:-6], r"cannot read .*b\.gz"),
     ],
-    ids=["counts", "encoding", "cut short"],
+    ids=["counts", "encoding", "old Mac", "cut short"],
 )
 def test_a_fault_in_parallel_files_is_named(tmp_path, name, content, message):
     (tmp_path / "a").write_text("1\n2\n")

@@ -77,6 +77,8 @@ def stream_lines(stream: BufferedIOBase) -> Iterator[tuple[int, list[str]]]:
         if newline:
             yield from _decode(whole, number)
             number += whole.count(b"\n") + 1
+    if number == 1 and b"\r" in unfinished.strip():
+        raise LineError("", 1, "carriage returns alone divide this text. Save it with line feeds.")
     if unfinished:
         yield from _decode(unfinished, number)
 
