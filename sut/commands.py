@@ -79,10 +79,8 @@ def score(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    model, folder = (
-        TrainedModel.open(arguments.run, arguments.overrides),
-        ExportFolder(arguments.out),
-    )
+    model = TrainedModel.open(arguments.run, arguments.overrides)
+    folder = ExportFolder(arguments.out)
     folder.write(model.config, model.task, model.weights, model.updates)
     report = {"folder": str(folder.path), "updates": model.updates}
     print(json.dumps(report) if arguments.json else f"exported {_origin(model)} to {folder.path}")

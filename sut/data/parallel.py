@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from sut.data.text import read_lines
-from sut.errors import UserError, quote
+from sut.errors import LineError, UserError, quote
 
 TextPair = tuple[str, str]
 
@@ -56,9 +56,11 @@ class TabbedFile:
             if len(cells) == 2:
                 yield cells[0], cells[1]
             elif cells:
-                raise UserError(
-                    f"{self.path}, line {number}: {quote(line)} is not two texts with a tab "
-                    "between them. Correct the line, or remove it if it is a title."
+                raise LineError(
+                    str(self.path),
+                    number,
+                    f"{quote(line)} is not two texts with a tab between them. "
+                    "Correct the line, or remove it if it is a title.",
                 )
 
 

@@ -16,10 +16,10 @@ from sut.inference.cost import Depths
 from sut.inference.programs import Programs
 from sut.inference.search import beam_search
 from sut.model import PADDING
+from sut.model.transformer import Ids
 from sut.model.weights import Weights, blueprint, with_weights
 from sut.tasks import Task
 
-Ids = Int[Array, "batch _"]
 _Found = tuple[Ids, Float[Array, " batch"], dict[str, Ids]]
 
 

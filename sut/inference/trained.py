@@ -1,7 +1,6 @@
 """A trained model, as `sut.load` returns it."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from os import PathLike
 from typing import Any, NamedTuple, Self
@@ -63,7 +62,8 @@ class TrainedModel:
 
     def explain(self, lines: Sequence[str], first_line: int = 1) -> list[Prediction]:
         """`predict`, with the depth of each token. Errors count lines from `first_line`."""
-        return self._answer(self._encode_inputs(lines, "", first_line), lambda _: None)
+        predictions, _ = self._answer(self._encode_inputs(lines, "", first_line))
+        return predictions
 
     def score(self, sources: Sequence[str], targets: Sequence[str]) -> list[float]:
         """The natural logarithm of the probability of each target, given its source."""
@@ -94,14 +94,12 @@ class TrainedModel:
 
         return encode_lines(encode, lines, origin, first_line)
 
-    def _answer(
-        self, inputs: list[list[int]], watch: Callable[[Answers], None]
-    ) -> list[Prediction]:
+    def _answer(self, inputs: list[list[int]]) -> tuple[list[Prediction], list[Answers]]:
         places = [place for place, ids in enumerate(inputs) if ids]
         sources = Sequences.of([inputs[place] for place in places])
         predictions = [Prediction("", [], [], None) for _ in inputs]
-        for batch in self._answerer(self.weights, sources, self.config.model.threshold):
-            watch(batch)
+        batches = list(self._answerer(self.weights, sources, self.config.model.threshold))
+        for batch in batches:
             for row, member in enumerate(batch.members):
                 ids, answer = inputs[places[member]], batch.tokens[row]
                 predictions[places[member]] = Prediction(
@@ -110,27 +108,24 @@ class TrainedModel:
                     batch.depths["encoder"][row, : len(ids)].tolist(),
                     float(batch.log_probability[row]),
                 )
-        return predictions
+        return predictions, batches
 
     def _evaluate(self, inputs: list[list[int]], references: list[str]) -> Evaluation:
         config, symbols = self.config.model, self.task.symbols
-        counts: Counter[str] = Counter()
-        seconds = []
-
-        def tally(batch: Answers) -> None:
-            counts["steps"] += sum(int(depth.sum()) for depth in batch.depths.values())
-            counts["tokens"] += sum(int(np.count_nonzero(x)) for x in batch.depths.values())
-            counts["macs"] += count_macs(config, symbols, batch.depths)
-            counts["most"] += count_macs(config, symbols, without_halting(config, batch.depths))
-            seconds.append(batch.seconds)
-
-        outputs = [prediction.output for prediction in self._answer(inputs, tally)]
+        predictions, batches = self._answer(inputs)
+        outputs = [prediction.output for prediction in predictions]
+        depths = [depth for batch in batches for depth in batch.depths.values()]
+        steps = sum(int(depth.sum()) for depth in depths)
+        tokens = sum(int(np.count_nonzero(depth)) for depth in depths)
         scores = {
             "examples": len(inputs),
             **(self.task.score(outputs, references) if inputs else {self.task.metric: None}),
-            "mean_depth": counts["steps"] / counts["tokens"] if counts else None,
-            "macs": counts["macs"],
-            "macs_without_halting": counts["most"],
-            "seconds": sum(seconds),
+            "mean_depth": steps / tokens if tokens else None,
+            "macs": sum(count_macs(config, symbols, batch.depths) for batch in batches),
+            "macs_without_halting": sum(
+                count_macs(config, symbols, without_halting(config, batch.depths))
+                for batch in batches
+            ),
+            "seconds": sum(batch.seconds for batch in batches),
         }
         return Evaluation(scores, outputs)

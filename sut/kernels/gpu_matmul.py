@@ -112,7 +112,7 @@ def _weight_gradients(
     x: Float[Array, "rows inputs"],
     dy: Float[Array, "rows outputs"],
     sizes: Int[Array, " experts"],
-    bias: bool = True,
+    bias: bool,
 ) -> tuple[Float[Array, "experts inputs outputs"], Float[Array, "experts outputs"]]:
     experts, inputs, outputs = len(sizes), x.shape[1], dy.shape[1]
     rows, columns = _fit(blocks.rows, inputs), _fit(blocks.columns, outputs)
@@ -132,9 +132,9 @@ def _weight_gradients(
         def add_terms(i: Int[Array, ""], totals: tuple[Array, Array]) -> tuple[Array, Array]:
             term = _span(first + i * blocks.depth, blocks.depth, last)
             right = _load(dy, term, column)
-            return totals[0] + _dot(_load(x, term, row), right, 0), totals[
-                1
-            ] + right if bias else totals[1]
+            kernel, column_sums = totals
+            kernel += _dot(_load(x, term, row), right, 0)
+            return kernel, column_sums + right if bias else column_sums
 
         zeros = tuple(jnp.zeros((n, columns), jnp.float32) for n in (rows, blocks.depth))
         turns = jax.lax.div(last - first + blocks.depth - 1, blocks.depth)

@@ -95,11 +95,8 @@ def plain_linear(weights: ExpertWeights) -> Linear:
         x: Float[Array, "rows inputs"], gate: Float[Array, " rows"] | None = None
     ) -> Float[Array, "rows outputs"]:
         if gate is None:
-            return (
-                x @ weights.kernel
-                if weights.bias is None
-                else x @ weights.kernel + weights.bias[None]
-            )
+            y = x @ weights.kernel
+            return y if weights.bias is None else y + weights.bias[None]
         # Gating the input, not the product, lets the backward pass do without the product.
         y = (gate[:, None] * x) @ weights.kernel
         return y if weights.bias is None else y + gate[:, None] * weights.bias[None]

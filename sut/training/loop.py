@@ -15,6 +15,7 @@ from sut.errors import DivergedError, StoppedError, UserError
 from sut.inference.likelihood import Scorer
 from sut.kernels import resolve_kernels
 from sut.model import PADDING
+from sut.model.weights import weights_of
 from sut.storage.checkpoints import Progress
 from sut.storage.run_folder import RunFolder
 from sut.tables import describe_data
@@ -80,7 +81,7 @@ class Trainer:
         return examples
 
     def _introduce(self) -> None:
-        parameters = sum(w.size for w in self.updater.state_shapes().weights.values())
+        parameters = sum(w.size for w in weights_of(self.updater.model).values())
         kernels = resolve_kernels(self.config.model.kernels)
         self.display.note(
             f"{parameters:,} parameters, {kernels} kernels on {jax.devices()[0].device_kind}"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sut.config import DataConfig
 from sut.data.text import read_text
-from sut.errors import UserError, quote
+from sut.errors import LineError, UserError, quote
 from sut.tasks.logic.formulas import LABELS, Pair, check_length, parse, split_fields
 from sut.tasks.logic.generator import generate_pairs
 
@@ -34,7 +34,7 @@ class PublishedFiles:
                 if fields := split_fields(line):
                     pairs.append(self._read_pair(fields, line))
             except UserError as error:
-                raise UserError(f"{path}, line {number}: {error}") from error
+                raise LineError(str(path), number, error) from error
         return pairs
 
     def _read_pair(self, fields: list[str], line: str) -> Pair:
