@@ -99,10 +99,10 @@ def test_an_expert_with_no_tokens_and_one_with_all(name):
     chosen = np.stack([np.full_like(chosen[..., 0], 3), chosen[..., 0] % 2], -1)
     rest = (np.ones((BATCH, LENGTH), bool), chosen, cotangent)
     expected = both_passes("reference")(floats, *rest)
-    for weight in jax.tree.leaves([floats["up"], floats["down"]]):
-        weight[[2, 4]] = np.nan  # An expert that is truly skipped cannot leak this.
-    if name == "ragged_dot":  # It multiplies by every expert, which is why it is only a baseline.
-        floats = random_case(0)[0]
+    if name != "ragged_dot":  # It multiplies by every expert, which is why it is only a baseline.
+        floats = random_case(0)[0]  # New arrays: the call above may still be reading the old.
+        for weight in jax.tree.leaves([floats["up"], floats["down"]]):
+            weight[[2, 4]] = np.nan  # An expert that is truly skipped cannot leak this.
     output, gradients = both_passes(name)(floats, *rest)
     assert_same((output, gradients), expected)
     assert not np.asarray(gradients["up"].kernel)[[2, 4]].any()
