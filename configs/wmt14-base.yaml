@@ -9,6 +9,7 @@ model:
   steps: 6
   norm: post
   dropout: 0.2
+  dtype: bfloat16
   attention: {experts: 24, top_k: 4, heads: 4, head_dim: 64, window: 63}
   feed_forward: {experts: 24, top_k: 4, hidden: 512}
 loss:
@@ -19,7 +20,8 @@ optimizer:
   warmup: 4000
 train:
   updates: 100000
-  batch_tokens: 8192  # The paper has this many on each of 32 GPUs.
+  batch_tokens: 262144
+  microbatch_tokens: 8192  # The paper has this many on each of 32 GPUs.
   buckets: 5
   keep_best: 5
 decode:

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -24,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = _parse(argv)
         from sut import commands
 
-        getattr(commands, arguments.function)(arguments)
+        with commands.runtime(arguments):
+            getattr(commands, arguments.function)(arguments)
     except UserError as error:
         return _report(f"error: {error}", 2)
     except DivergedError as error:
@@ -52,6 +54,11 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if unknown := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown option {unknown[0]!r}")
     arguments.overrides = [*arguments.overrides, *rest]
+    whereabouts = [getattr(arguments, name, None) for name in ("coordinator", "hosts", "host_id")]
+    if whereabouts.count(None) not in (0, 3):
+        parser.error("--coordinator, --hosts and --host-id go together")
+    if None not in whereabouts and arguments.host_id >= arguments.hosts:
+        parser.error(f"--host-id counts from 0, and must be below --hosts {arguments.hosts}")
     return arguments
 
 
@@ -104,6 +111,8 @@ def _build_parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="score these outputs for one --split instead; RUN can then be a CONFIG",
     )
+    for command in (train, evaluate):
+        _add_cluster_options(command)
     add("predict", "predict", "run", "Answer each line of stdin. A logic input is lhs TAB rhs.")
     add("score", "score", "run", "Print the log-probability of each target.", "sources", "targets")
     export = add("export", "export", "run", "Write the weights, config and vocabulary alone.")
@@ -115,15 +124,47 @@ def _build_parser() -> argparse.ArgumentParser:
     for side in ("source", "target"):
         info.add_argument(
             f"--{side}-length",
-            type=_length,
+            type=_count,
             default=10,
             metavar="N",
             help="in tokens (default: 10)",
         )
+    hardware = info.add_mutually_exclusive_group()
+    hardware.add_argument(
+        "--devices", type=_count, metavar="N", help="compile the training step for N CPU devices"
+    )
+    hardware.add_argument(
+        "--topology", metavar="TPU", help="or for a TPU slice, such as v5e-8 or v5p:2x4x4"
+    )
     return parser
 
 
-def _length(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) <= 100_000:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 100000")
+def _add_cluster_options(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("several hosts", "Start the command once on each.")
+    find = group.add_mutually_exclusive_group()
+    find.add_argument("--cluster", choices=("slurm", "tpu"), help="ask this for the other hosts")
+    find.add_argument("--coordinator", type=_address, metavar="HOST:PORT", help="on host 0")
+    group.add_argument("--hosts", type=_count, metavar="N", help="with --coordinator")
+    group.add_argument(
+        "--host-id", type=partial(_count, least=0), metavar="I", help="with --coordinator, from 0"
+    )
+    group.add_argument(
+        "--host-timeout",
+        type=_count,
+        default=60,
+        metavar="SECONDS",
+        help="give up a host that is silent for this long (default: 60)",
+    )
+
+
+def _count(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or not least <= int(text) <= 100_000:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to 100000")
     return int(text)
+
+
+def _address(text: str) -> str:
+    host, _, port = text.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT, as in node0:8476")
+    return text

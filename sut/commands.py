@@ -4,31 +4,43 @@ import json
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from io import BufferedIOBase, TextIOWrapper
 from pathlib import Path
 from typing import Any, cast
 
 from sut import tables
+from sut.compile_cache import keep_compiled_programs
 from sut.config_files import load_config
 from sut.data.parallel import ParallelFiles
 from sut.data.text import read_lines, stream_lines, write_lines
 from sut.errors import LineError, UserError
 from sut.inference.trained import Evaluation, TrainedModel
+from sut.parallel import hosts
 from sut.storage.export_folder import ExportFolder
 from sut.storage.models import open_folder
 from sut.storage.run_folder import RunFolder
 from sut.tasks import Task, choose_splits, make_task
 from sut.training.footprint import footprint
-from sut.training.loop import Trainer
+from sut.training.loop import claimed_trainer
+from sut.training.planning import plan
+
+
+def runtime(arguments: Namespace) -> AbstractContextManager[None]:
+    """What every command runs within."""
+    keep_compiled_programs()
+    options = ("cluster", "coordinator", "hosts", "host_id", "host_timeout")
+    given = [getattr(arguments, name) for name in options if name in arguments]
+    return hosts.joined(hosts.Cluster(*given))
 
 
 def train(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
     run = RunFolder(arguments.out or f"runs/{Path(arguments.config).stem}")
-    with run.claim():
-        trainer = Trainer(config, run)
+    with claimed_trainer(config, run) as trainer:
         trainer.train()
-        _score_splits(TrainedModel.open(run.path, task=trainer.task), (), arguments.json)
+        same_mesh = [f"mesh.{axis}={size}" for axis, size in config.mesh]
+        _score_splits(TrainedModel.open(run.path, same_mesh, trainer.task), (), arguments.json)
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -38,7 +50,7 @@ def evaluate(arguments: Namespace) -> None:
         _score_hypotheses(arguments)
         return
     model = TrainedModel.open(arguments.run, arguments.overrides)
-    if path := arguments.write_hypotheses:
+    if path := hosts.is_leader() and arguments.write_hypotheses:
         write_lines(path, [], mode="a")  # Fail before the slow part, and lose nothing yet.
     found = _score_splits(model, arguments.split, arguments.json)
     if path:
@@ -64,11 +76,17 @@ def predict(arguments: Namespace) -> None:
 
 def info(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
+    planned = {}
+    if arguments.devices or arguments.topology:  # First, because it must set up JAX's devices.
+        lengths = (arguments.source_length, arguments.target_length)
+        planned["plan"] = plan(config, lengths, arguments.devices, arguments.topology)
     found = footprint(config, arguments.source_length, arguments.target_length)
     if arguments.json:
-        print(json.dumps(found))
-    else:
-        tables.print_footprint(found)
+        print(json.dumps(found | planned))
+        return
+    tables.print_footprint(found)
+    if planned:
+        tables.print_plan(planned["plan"])
 
 
 def score(arguments: Namespace) -> None:
@@ -94,7 +112,8 @@ def prepare(arguments: Namespace) -> None:
 def _score_splits(
     model: TrainedModel, names: Sequence[str], as_json: bool
 ) -> dict[str, Evaluation]:
-    print(f"scoring {_origin(model)}", file=sys.stderr)
+    if hosts.is_leader():
+        print(f"scoring {_origin(model)}", file=sys.stderr)
     found = model.evaluate(names)
     splits = {name: evaluation.scores for name, evaluation in found.items()}
     _print_scores({"updates": model.updates, "splits": splits}, model.task, as_json)
@@ -120,6 +139,8 @@ def _score_hypotheses(arguments: Namespace) -> None:
 
 
 def _print_scores(report: dict[str, Any], task: Task, as_json: bool) -> None:
+    if not hosts.is_leader():
+        return
     if as_json:
         print(json.dumps(report))
     else:

@@ -78,7 +78,9 @@ class ModelConfig(Section):
     segment_embedding: bool = False
     attention: AttentionConfig = AttentionConfig()
     feed_forward: FeedForwardConfig = FeedForwardConfig()
-    kernels: Literal["auto", "tiled", "pallas", "reference"] = "auto"
+    kernels: Literal["auto", "tiled", "pallas", "megablox", "reference"] = "auto"
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    remat: bool = False
 
     @model_validator(mode="after")
     def _halting_needs_a_loop(self) -> Self:
@@ -161,6 +163,7 @@ class TrainConfig(Section):
     updates: Annotated[int, Field(gt=0, lt=2**31)] = 100_000
     seed: Seed = 0
     batch_tokens: PositiveInt = 4096
+    microbatch_tokens: PositiveInt | None = None
     buckets: PositiveInt = 3
     curriculum: NonNegativeInt = 0
     log_every: PositiveInt = 100
@@ -168,6 +171,8 @@ class TrainConfig(Section):
     validation_examples: PositiveInt | None = None
     checkpoint_every: PositiveInt = 1000
     keep_best: PositiveInt = 1
+    profile_after: NonNegativeInt | None = None
+    profile_updates: PositiveInt = 5
 
 
 class DecodeConfig(Section):
@@ -183,6 +188,12 @@ class EvalConfig(Section):
     average: PositiveInt = 1
 
 
+class MeshConfig(Section):
+    data: PositiveInt | None = None
+    fsdp: PositiveInt = 1
+    expert: PositiveInt = 1
+
+
 class Config(Section):
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
@@ -191,6 +202,7 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     decode: DecodeConfig = DecodeConfig()
     eval: EvalConfig = EvalConfig()
+    mesh: MeshConfig = MeshConfig()
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -80,3 +80,17 @@ def print_footprint(footprint: Mapping[str, Any]) -> None:
             *((f"  {part}", f"{n / 1e6:,.1f} MB") for part, n in memory.items()),
         ],
     )
+
+
+def print_plan(plan: Mapping[str, Any]) -> None:
+    """What `sut info` compiled."""
+    rows, source_length, target_length = plan["batch"]
+    print(f"\nOne update, compiled for {plan['hardware']}:")
+    print(f"{rows:,} rows of {source_length} and {target_length} tokens", end=", ")
+    print(f"in {plan['microbatches']} microbatch{'es' * (plan['microbatches'] > 1)}")
+    sizes = []
+    for name, key in (("memory", "memory_bytes"), ("sent in an update", "sent_bytes")):
+        parts = {part.replace("_", " "): f"{n / 1e6:,.1f} MB" for part, n in plan[key].items()}
+        sizes += [(name, parts.pop("total")), *((f"  {part}", n) for part, n in parts.items())]
+    print_table(["for each device", "size"], sizes)
+    print(plan["verdict"])

@@ -9,9 +9,11 @@ import pytest
 
 # Never look for a TPU or a cluster. Set JAX_PLATFORMS=cuda,cpu to test on a GPU.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Tests spend their time compiling, not running.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**31)  # With a limit, JAX locks its cache.
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 
@@ -28,18 +30,21 @@ class Result(NamedTuple):
     err: str
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
     """Tests train the same tiny model many times, and in other processes too."""
     from jax.experimental.compilation_cache import compilation_cache
 
-    folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("compiled"))
+    # The parent is this run's own folder, which its workers share.
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = str(base / "compiled")
     compilation_cache.set_cache_dir(folder)
     compilation_cache.reset_cache()
 
 
 @pytest.fixture(scope="session")
-def finished_run(tmp_path_factory, compilation_cache):
+def finished_run(tmp_path_factory):
     """An unbroken run of `tiny.yaml`. To change it, ask for `run`."""
     from sut.cli import main
     from tests.support import TINY

@@ -13,6 +13,12 @@ from sut.model.weights import blueprint, weights_of, with_weights
 
 TINY = str(Path(__file__).with_name("tiny.yaml"))
 TINY_TRANSLATION = str(Path(__file__).with_name("tiny_translation.yaml"))
+TIMED = (
+    "seconds_per_update",
+    "tokens_per_second",
+    "model_flops_per_second",
+    "model_flop_utilisation",
+)
 SYMBOLS = Symbols(size=11, start=0, separator=1, classes=5)
 
 

@@ -14,7 +14,7 @@ from sut.config_files import load_config
 from sut.storage.checkpoints import Checkpoints
 from sut.tasks import make_task
 from sut.training.update import Updater
-from tests.support import TINY, read_metrics
+from tests.support import TIMED, TINY, read_metrics
 
 pytestmark = pytest.mark.skipif(
     os.environ["JAX_PLATFORMS"] != "cpu", reason="only a CPU adds in a fixed order"
@@ -43,7 +43,7 @@ def assert_same_ending(run, unbroken):
 
     def ending(folder):
         checkpoints = Checkpoints(folder / "checkpoints")
-        records = [record | {"tokens_per_second": None} for record in read_metrics(folder)]
+        records = [record | dict.fromkeys(TIMED) for record in read_metrics(folder)]
         kept = sorted(path.name for path in checkpoints.folder.iterdir())
         return checkpoints.load(40, **shapes), (records, checkpoints.latest(), kept)
 

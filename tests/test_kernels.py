@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sut.kernels import ExpertWeights, select_kernels
+from sut.kernels import ExpertWeights, select_kernels, tpu_matmul
 from sut.kernels.gpu_matmul import Blocks, grouped_matmul
 from sut.kernels.grouped import Grouped, ragged_dot
 from sut.kernels.grouping import cut_into_tiles, most_tiles, sort_into_groups
@@ -18,13 +18,19 @@ from sut.kernels.tiled import Tiled, TileSizes
 
 BATCH, LENGTH, WIDTH, HIDDEN, EXPERTS, K = 3, 13, 20, 24, 5, 2
 SMALL_TILES = TileSizes(tokens=8, expert=8, sequence=4, attention=8)
-SMALL_BLOCKS = Blocks(16, 16, 16, warps=1, interpret=jax.default_backend() == "cpu")
+SMALL_BLOCKS = Blocks(16, 16, 16, warps=1)
+PLATFORM = jax.default_backend()
 BACK_ENDS = {
     "reference": Reference,
     "tiled": Tiled,
     "small tiles": partial(Tiled, sizes=SMALL_TILES),
     "ragged_dot": partial(Grouped, matmul=ragged_dot, sizes=SMALL_TILES),
-    "pallas": partial(Grouped, matmul=partial(grouped_matmul, blocks=SMALL_BLOCKS)),
+    "pallas": partial(
+        Grouped, matmul=partial(grouped_matmul, blocks=SMALL_BLOCKS, interpret=PLATFORM != "gpu")
+    ),
+    "megablox": partial(
+        Grouped, matmul=partial(tpu_matmul.grouped_matmul, interpret=PLATFORM != "tpu")
+    ),
 }
 SPARSE = [name for name in BACK_ENDS if name != "reference"]
 

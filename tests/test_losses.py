@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sut.config import LossConfig, OptimizerConfig
 from sut.model import PADDING, ModelOutput, StackOutput, Usage
-from sut.training.losses import act, cross_entropy, mim, switch, total_loss
+from sut.training.losses import cross_entropy, mim, switch, total_loss
 from sut.training.optimizer import learning_rate
 from tests.support import random_ids, small_model
 
@@ -49,17 +49,17 @@ def test_smoothed_cross_entropy_is_a_mean_over_real_targets():
     logits = np.random.default_rng(0).normal(size=(1, 3, 5)).astype(np.float32)
     labels = optax.smooth_labels(jax.nn.one_hot(np.array([[2, 4]]), 5), 0.1)
     expected = float(optax.softmax_cross_entropy(logits[:, :2], labels).mean())
-    assert cross_entropy(logits, np.array([[2, 4, PADDING]]), 0.1) == pytest.approx(expected)
+    assert cross_entropy(logits, np.array([[2, 4, PADDING]]), 0.1).value == pytest.approx(expected)
 
 
 def test_the_terms_are_added_over_routers_and_stacks_with_their_weights():
     remaining = jnp.array([[[1, 1, 0]], [[0.5, 0, 0]]])
     routers = {"a": usage_of(SHARP_AND_BALANCED), "b": usage_of(COLLAPSED)}
-    stack = StackOutput(None, jnp.array([[True, True, False]]), remaining, None, routers)
-    assert act(stack) == 1.25
+    stack = StackOutput(None, jnp.array([[True, True, False]]), remaining, None, routers, {})
     output = ModelOutput(jnp.zeros((1, 1, 5)), {"encoder": stack, "decoder": stack})
     config = LossConfig(mim_weight=0.1, switch_weight=0.01, act_weight=0.4, act_warmup=4)
-    loss, _ = total_loss(output, jnp.array([[0]]), config, update=0)
+    loss, terms = total_loss(output, jnp.array([[0]]), config, update=0)
+    assert terms["act"] == 2 * 1.25
     assert loss == pytest.approx(np.log(5) - 0.1 * 2 * np.log(4) + 0.01 * 10 + 0.1 * 2.5)
 
 

@@ -1,15 +1,16 @@
 """Batches by token count, in a few shapes so that little is compiled."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from sut.config import TrainConfig
 from sut.data.examples import Examples, Indices
 from sut.errors import UserError
+from sut.model import PADDING
 
 SHORTEST_INFERENCE_LENGTH = 32
 CURRICULUM_START = 0.05  # The share of the examples, shortest first, that a curriculum opens with.
@@ -19,6 +20,11 @@ _EPOCH_STREAM, _CURRICULUM_STREAM, _AUGMENT_STREAM = range(3)
 class Batch(NamedTuple):
     source: Int[np.ndarray, "batch source_length"]
     target: Int[np.ndarray, "batch target_length"]
+
+    def with_rows(self, rows: int) -> "Batch":
+        """Filled up with empty rows."""
+        spare = ((0, rows - len(self.source)), (0, 0))
+        return Batch(*(np.pad(side, spare, constant_values=PADDING) for side in self))
 
 
 class _Bucket(NamedTuple):
@@ -58,15 +64,19 @@ class TrainingBatches:
 
     def __getitem__(self, update: int) -> Batch:
         """The batch that follows `update` finished updates."""
+        return self.share(update, lambda rows: np.ones(rows, bool))
+
+    def share(self, update: int, wanted: Callable[[int], Bool[np.ndarray, " rows"]]) -> Batch:
+        """The same with only the rows that `wanted(rows)` marks. No other token is read."""
         if update < self.config.curriculum:
             bucket, members = self._draw_short(update)
         else:
             epoch, place = divmod(update - self.config.curriculum, self.per_epoch)
             bucket, members = self._epoch(epoch)[place]
-        chosen = self.examples.select(members)
+        chosen, keep = self.examples.select(members), wanted(bucket.rows)[: len(members)]
         return Batch(
-            chosen.source.padded(bucket.rows, bucket.source_length),
-            chosen.target.padded(bucket.rows, bucket.target_length),
+            chosen.source.masked(keep).padded(bucket.rows, bucket.source_length),
+            chosen.target.masked(keep).padded(bucket.rows, bucket.target_length),
         )
 
     def augmentation_rng(self, update: int) -> np.random.Generator:

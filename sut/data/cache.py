@@ -16,10 +16,12 @@ from sut.errors import UserError
 FORMAT_VERSION = 1
 
 
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sut").expanduser()
+
+
 def cache_root(config: DataConfig) -> Path:
-    return Path(
-        config.cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sut")
-    ).expanduser()
+    return Path(config.cache) if config.cache else user_cache()
 
 
 def cached(

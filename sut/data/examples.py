@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Self
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from sut.model import PADDING
 
@@ -30,6 +30,10 @@ class Sequences:
 
     def select(self, indices: Indices) -> "Sequences":
         return Sequences(self.tokens, self.starts[indices], self.lengths[indices])
+
+    def masked(self, keep: Bool[np.ndarray, " examples"]) -> "Sequences":
+        """The others become empty."""
+        return Sequences(self.tokens, self.starts, np.where(keep, self.lengths, 0))
 
     def padded(self, rows: int, length: int) -> Int[np.ndarray, "rows length"]:
         """One sequence to a row, then empty rows."""

@@ -18,6 +18,7 @@ from sut.inference.search import beam_search
 from sut.model import PADDING
 from sut.model.transformer import Ids
 from sut.model.weights import Weights, blueprint, with_weights
+from sut.parallel import Layout
 from sut.tasks import Task
 
 _Found = tuple[Ids, Float[Array, " batch"], dict[str, Ids]]
@@ -36,12 +37,13 @@ class Answers(NamedTuple):
 class Answerer:
     """Weights and threshold are arguments, so changing them compiles nothing."""
 
-    def __init__(self, config: Config, task: Task) -> None:
-        self.config, self.task = config, task
+    def __init__(self, config: Config, task: Task, layout: Layout) -> None:
+        self.config, self.task, self.kernels = config, task, layout.kernels
         self.model = blueprint(config.model, task.symbols)
         searches = task.symbols.end is not None
-        self._batch_tokens = config.eval.batch_tokens // (config.decode.beam if searches else 1)
-        self._run = Programs(self._search if searches else self._classify)
+        per_device = config.eval.batch_tokens // (config.decode.beam if searches else 1)
+        self._batch_tokens = per_device * layout.mesh.size
+        self._run = Programs(self._search if searches else self._classify, layout)
 
     def __call__(self, weights: Weights, sources: Sequences, threshold: float) -> Iterator[Answers]:
         for members, rows, length in inference_batches(sources.lengths, self._batch_tokens):
@@ -53,13 +55,16 @@ class Answerer:
 
     def _search(self, weights: Weights, threshold: Float[Array, ""], source: Ids) -> _Found:
         model, allowed = with_weights(self.model, weights), jnp.asarray(self.task.answer_tokens())
-        best, depths = beam_search(model, source, self.config.decode, allowed, threshold)
+        best, depths = beam_search(
+            model, source, self.config.decode, allowed, threshold, self.kernels
+        )
         return best.tokens, best.log_probability, {"encoder": depths, "decoder": best.depths}
 
     def _classify(self, weights: Weights, threshold: Float[Array, ""], source: Ids) -> _Found:
         # The first answer token depends on no target token: this only marks the real rows.
         target = jnp.where(source[:, :1] == PADDING, PADDING, 0)
-        output = with_weights(self.model, weights)(source, target, threshold=threshold)
+        model = with_weights(self.model, weights)
+        output = model(source, target, threshold=threshold, kernels=self.kernels)
         log_p = jax.nn.log_softmax(output.logits[:, 0])
         log_p = jnp.where(self.task.answer_tokens()[None, : log_p.shape[1]], log_p, -jnp.inf)
         depths = {name: stack.depth for name, stack in output.stacks.items()}

@@ -13,6 +13,7 @@ from sut.data.examples import Examples
 from sut.inference.programs import Programs
 from sut.model import PADDING, Symbols
 from sut.model.weights import Weights, blueprint, with_weights
+from sut.parallel import Layout
 
 
 class Likelihoods(NamedTuple):
@@ -23,10 +24,11 @@ class Likelihoods(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, config: Config, symbols: Symbols) -> None:
+    def __init__(self, config: Config, symbols: Symbols, layout: Layout) -> None:
         self.model = blueprint(config.model, symbols)
-        self._batch_tokens = config.eval.batch_tokens
-        self._run = Programs(self._forward)
+        self.kernels = layout.kernels
+        self._batch_tokens = config.eval.batch_tokens * layout.mesh.size
+        self._run = Programs(self._forward, layout)
 
     def __call__(self, weights: Weights, examples: Examples, threshold: float) -> Likelihoods:
         found = Likelihoods(*(np.zeros(len(examples), kind) for kind in (float, bool, int, int)))
@@ -45,7 +47,8 @@ class Scorer:
         source: Int[Array, "batch length"],
         target: Int[Array, "batch targets"],
     ) -> tuple[Array, ...]:
-        output = with_weights(self.model, weights)(source, target, threshold=threshold)
+        model = with_weights(self.model, weights)
+        output = model(source, target, threshold=threshold, kernels=self.kernels)
         real, log_p = target != PADDING, jax.nn.log_softmax(output.logits)
         picked = jnp.take_along_axis(log_p, target[..., None], -1)[..., 0]
         right = log_p[..., : self.model.symbols.classes].argmax(-1) == target

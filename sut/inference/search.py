@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from sut.config import DecodeConfig
+from sut.kernels import Kernels
 from sut.kernels.interface import select_rows
 from sut.model import PADDING, Transformer
 from sut.model.cached import CachedDecoder, KeysAndValues
@@ -33,6 +34,7 @@ def beam_search(
     config: DecodeConfig,
     allowed: Bool[Array, " vocabulary"],
     threshold: Float[Array, ""] | float,
+    kernels: Kernels | None = None,
 ) -> tuple[Hypotheses, Int[Array, "batch length"]]:
     """Each row's answer with the highest `log p / length ** penalty`, and the source's depths.
 
@@ -46,8 +48,8 @@ def beam_search(
     limit = jnp.minimum(
         (config.length_ratio * lengths).astype(int) + config.length_extra, positions
     )
-    encoded = model.encode(source, threshold=threshold)
-    decoder = CachedDecoder(model.decoder, encoded, copies=beam)
+    encoded = model.encode(source, threshold=threshold, kernels=kernels)
+    decoder = CachedDecoder(model.decoder, encoded, beam, kernels)
 
     def penalised(log_probability: Array, length: Array) -> Array:
         return log_probability / length.astype(float) ** config.length_penalty
@@ -56,7 +58,7 @@ def beam_search(
         states: Float[Array, "rows width"], must_end: Bool[Array, " rows"]
     ) -> list[Array]:
         # Without the barrier, XLA fuses the product into each reduction and runs it slowly.
-        log_p = jax.nn.log_softmax(jax.lax.optimization_barrier(model.embedding.attend(states)))
+        log_p = jax.nn.log_softmax(jax.lax.optimization_barrier(model.logits(states)))
         is_end = jnp.arange(len(allowed)) == end
         log_p = jnp.where(
             jnp.where(must_end[:, None], is_end[None], allowed[None]), log_p, -jnp.inf
@@ -107,7 +109,11 @@ def beam_search(
         best=jax.tree.map(lambda x: x[:, 0], empty),
         best_score=jnp.full(batch, -jnp.inf),
     )
-    found = jax.lax.while_loop(lambda s: (s.open.log_probability > -jnp.inf).any(), advance, start)
+    found = jax.lax.while_loop(
+        lambda state: decoder.kernels(state.open.log_probability > -jnp.inf).anyone(),
+        advance,
+        start,
+    )
     return found.best, encoded.depth
 
 

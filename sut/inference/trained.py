@@ -1,10 +1,12 @@
 """A trained model, as `sut.load` returns it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from os import PathLike
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 
 from sut.config import Config
@@ -12,10 +14,11 @@ from sut.data.examples import Examples, Sequences
 from sut.data.text import encode_lines
 from sut.errors import UserError
 from sut.inference.answering import Answerer, Answers
-from sut.inference.cost import count_macs, without_halting
+from sut.inference.cost import count_macs, macs_by_component, without_halting, without_sparsity
 from sut.inference.likelihood import Scorer
 from sut.model import PADDING, Transformer
 from sut.model.weights import Weights, blueprint, weights_of, with_weights
+from sut.parallel import Layout
 from sut.storage.models import open_folder
 from sut.tasks import Task, choose_splits, make_task
 
@@ -36,9 +39,10 @@ class TrainedModel:
     def __init__(self, config: Config, task: Task, weights: Weights, updates: list[int]) -> None:
         self.config = config
         self.task = task
-        self.weights = weights
+        self.layout = Layout(config)
+        self.weights = jax.device_put(weights, self.layout.shardings(weights))
         self.updates = updates  # Of the checkpoints whose mean the weights are.
-        self._answerer = Answerer(config, task)
+        self._answerer = Answerer(config, task, self.layout)
 
     @classmethod
     def open(
@@ -48,7 +52,7 @@ class TrainedModel:
         folder = open_folder(path)
         config = folder.read_config(overrides)
         task = task or make_task(config, stored=folder.path)
-        shapes = weights_of(blueprint(config.model, task.symbols))
+        shapes = Layout(config).placed(weights_of(blueprint(config.model, task.symbols)))
         return cls(config, task, *folder.read_weights(shapes, config.eval))
 
     @property
@@ -86,7 +90,7 @@ class TrainedModel:
 
     @cached_property
     def _scorer(self) -> Scorer:
-        return Scorer(self.config, self.task.symbols)
+        return Scorer(self.config, self.task.symbols, self.layout)
 
     def _encode_inputs(self, lines: Sequence[str], origin: str, first_line: int) -> list[list[int]]:
         def encode(line: str) -> list[int]:
@@ -117,15 +121,19 @@ class TrainedModel:
         depths = [depth for batch in batches for depth in batch.depths.values()]
         steps = sum(int(depth.sum()) for depth in depths)
         tokens = sum(int(np.count_nonzero(depth)) for depth in depths)
+        macs: Counter[str] = Counter()
+        for batch in batches:
+            macs.update(macs_by_component(config, symbols, batch.depths))
+        full = [without_halting(config, batch.depths) for batch in batches]
+        dense = without_sparsity(config)
         scores = {
             "examples": len(inputs),
             **(self.task.score(outputs, references) if inputs else {self.task.metric: None}),
             "mean_depth": steps / tokens if tokens else None,
-            "macs": sum(count_macs(config, symbols, batch.depths) for batch in batches),
-            "macs_without_halting": sum(
-                count_macs(config, symbols, without_halting(config, batch.depths))
-                for batch in batches
-            ),
+            "macs": macs.total(),
+            "macs_by_component": dict(macs),
+            "macs_without_halting": sum(count_macs(config, symbols, depths) for depths in full),
+            "macs_without_sparsity": sum(count_macs(dense, symbols, depths) for depths in full),
             "seconds": sum(batch.seconds for batch in batches),
         }
         return Evaluation(scores, outputs)

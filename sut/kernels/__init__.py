@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 
+from sut.errors import UserError
 from sut.kernels.grouped import ACCELERATOR_TILES, Grouped
 from sut.kernels.interface import ExpertWeights, Kernels, Linear, Live
 from sut.kernels.reference import Reference
@@ -12,26 +13,36 @@ from sut.kernels.tiled import Tiled
 __all__ = ["ExpertWeights", "Kernels", "Linear", "Live", "resolve_kernels", "select_kernels"]
 
 
-def resolve_kernels(name: str) -> str:
-    """The back end that `name` means on this machine."""
-    if name != "auto":
-        return name
+def resolve_kernels(name: str, device: jax.Device | None = None) -> str:
+    """The back end that `name` means on `device`, or on this machine."""
+    device = device or jax.devices()[0]
     # Only NVIDIA devices have a capability such as "9.0", and Triton needs 8.0 or more.
-    capability = getattr(jax.devices()[0], "compute_capability", "")
-    major = capability.partition(".")[0]
-    return "pallas" if major.isdigit() and int(major) >= 8 else "tiled"
+    major = getattr(device, "compute_capability", "").partition(".")[0]
+    native = "pallas" if major.isdigit() and int(major) >= 8 else "tiled"
+    native = "megablox" if device.platform == "tpu" else native
+    if name in ("pallas", "megablox") and name != native and device.platform != "cpu":
+        raise UserError(
+            f"model.kernels={name} cannot run on {device.device_kind}. Set it to auto or {native}."
+        )
+    return native if name == "auto" else name
 
 
-def select_kernels(name: str = "auto") -> Kernels:
-    """The back end called `auto`, `tiled`, `pallas` or `reference`."""
-    on_cpu = jax.default_backend() == "cpu"
-    match resolve_kernels(name):
+def select_kernels(name: str = "auto", device: jax.Device | None = None) -> Kernels:
+    """A back end by its name. A CPU interprets those of accelerators, slowly."""
+    on_cpu = (device or jax.devices()[0]).platform == "cpu"
+    match resolve_kernels(name, device):
         case "reference":
             return Reference
         case "tiled":
             return Tiled if on_cpu else partial(Tiled, sizes=ACCELERATOR_TILES)
         case "pallas":
-            from sut.kernels.gpu_matmul import Blocks, grouped_matmul  # Slow to import.
+            from sut.kernels import gpu_matmul  # Slow to import.
 
-            return partial(Grouped, matmul=partial(grouped_matmul, blocks=Blocks(interpret=on_cpu)))
-    raise ValueError(f"no back end is called {name!r}: choose auto, tiled, pallas or reference")
+            return partial(Grouped, matmul=partial(gpu_matmul.grouped_matmul, interpret=on_cpu))
+        case "megablox":
+            from sut.kernels import tpu_matmul
+
+            return partial(Grouped, matmul=partial(tpu_matmul.grouped_matmul, interpret=on_cpu))
+    raise ValueError(
+        f"no back end is called {name!r}: choose auto, tiled, pallas, megablox or reference"
+    )

@@ -36,9 +36,11 @@ def grouped_matmul(
     layer: ExpertWeights,
     sizes: Int[Array, " experts"],
     blocks: Blocks | None = None,
+    interpret: bool = False,
 ) -> Float[Array, "rows outputs"]:
     """A `GroupedMatmul`. Rows past the last group are neither read nor written."""
-    return _linear(blocks or Blocks(), x, layer, sizes)
+    blocks = blocks or Blocks(depth=128 // x.dtype.itemsize)
+    return _linear(blocks._replace(interpret=interpret), x, layer, sizes)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -48,7 +50,7 @@ def _linear(
     layer: ExpertWeights,
     sizes: Int[Array, " experts"],
 ) -> Float[Array, "rows outputs"]:
-    return _multiply(blocks, x, layer.kernel.mT, layer.bias, sizes)
+    return _multiply(blocks, x, layer.kernel.mT.astype(x.dtype), layer.bias, sizes)
 
 
 def _backward(
@@ -59,7 +61,8 @@ def _backward(
     x, layer, sizes = saved
     d_kernel, d_bias = _weight_gradients(blocks, x, dy, sizes, layer.bias is not None)
     d_layer = ExpertWeights(d_kernel, None if layer.bias is None else d_bias)
-    return _multiply(blocks, dy, layer.kernel, None, sizes), d_layer, None
+    d_layer = jax.tree.map(lambda d, w: d.astype(w.dtype), d_layer, layer)
+    return _multiply(blocks, dy, layer.kernel.astype(x.dtype), None, sizes), d_layer, None
 
 
 _linear.defvjp(lambda blocks, *inputs: (_linear(blocks, *inputs), inputs), _backward)
@@ -153,9 +156,7 @@ def _weight_gradients(
         name="grouped_weight_gradients",
         **blocks.options(),
     )(x, dy, starts.ravel(), stops.ravel())
-    kernel, d_bias = (
-        p.reshape(experts, shares, *p.shape[1:]).sum(1).astype(x.dtype) for p in parts
-    )
+    kernel, d_bias = (p.reshape(experts, shares, *p.shape[1:]).sum(1) for p in parts)
     return kernel, d_bias
 
 

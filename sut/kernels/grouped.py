@@ -87,6 +87,7 @@ def ragged_dot(
 ) -> Float[Array, "rows outputs"]:
     """XLA's grouped matmul. On many devices it multiplies every row by every expert."""
     member = jnp.arange(len(x)) < sizes.sum()
+    layer = jax.tree.map(lambda w: w.astype(x.dtype), layer)
     y = jax.lax.ragged_dot(keep_rows(member, x), layer.kernel, sizes)
     if layer.bias is not None:
         y += jnp.repeat(layer.bias, sizes, axis=0, total_repeat_length=len(x))

@@ -17,7 +17,10 @@ class ExpertWeights(NamedTuple):
 
 
 class Linear(Protocol):
-    """Applies to each row the layer of that row's expert, times its gate if one is given."""
+    """Applies to each row the layer of that row's expert, times its gate if one is given.
+
+    The product is taken in the type of `x`.
+    """
 
     def __call__(
         self, x: Float[Array, "rows inputs"], gate: Float[Array, " rows"] | None = None
@@ -34,6 +37,10 @@ class Live(ABC):
 
     def __init__(self, mask: Bool[Array, "batch length"]) -> None:
         self.mask = mask
+
+    def anyone(self) -> Bool[Array, ""]:
+        """Whether there is work to do. Loops must ask this, and not the mask, before they end."""
+        return self.mask.any()
 
     @abstractmethod
     def map(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
@@ -53,7 +60,7 @@ class Live(ABC):
         self,
         function: Callable[..., Float[Array, "rows outputs"]],
         layers: Sequence[ExpertWeights],
-        chosen: Int[Array, "batch length k"],
+        chosen: Int[Array, "batch length k"] | None,
         *inputs: PyTree,
         summed: bool,
     ) -> Float[Array, "batch length *k outputs"]:
@@ -61,8 +68,9 @@ class Live(ABC):
 
         Each of `layers` arrives as a `Linear`. An input is `[batch, length, k, ...]`, or has 1 in
         place of `k` if a token's experts share it. `summed` adds up each token's `k` results.
+        `chosen` is None where there is a single expert.
         """
-        if layers[0].kernel.shape[0] > 1:
+        if chosen is not None:
             return self._dispatch(function, layers, chosen, inputs, summed)
         linears = [plain_linear(jax.tree.map(lambda w: w[0], layer)) for layer in layers]
         rows = jax.tree.map(lambda x: x[:, :, 0], inputs)
@@ -78,7 +86,7 @@ class Live(ABC):
         inputs: tuple[PyTree, ...],
         summed: bool,
     ) -> Float[Array, "batch length *k outputs"]:
-        """`map_experts` for more than one expert."""
+        """`map_experts` where tokens have a choice."""
 
     def where(self, new: PyTree, old: PyTree) -> Any:
         """`new` at live tokens and `old` at the others."""
@@ -94,12 +102,14 @@ def plain_linear(weights: ExpertWeights) -> Linear:
     def linear(
         x: Float[Array, "rows inputs"], gate: Float[Array, " rows"] | None = None
     ) -> Float[Array, "rows outputs"]:
+        kernel, bias = jax.tree.map(lambda w: w.astype(x.dtype), weights)
         if gate is None:
-            y = x @ weights.kernel
-            return y if weights.bias is None else y + weights.bias[None]
+            y = x @ kernel
+            return y if bias is None else y + bias[None]
         # Gating the input, not the product, lets the backward pass do without the product.
-        y = (gate[:, None] * x) @ weights.kernel
-        return y if weights.bias is None else y + gate[:, None] * weights.bias[None]
+        gate = gate[:, None].astype(x.dtype)
+        y = (gate * x) @ kernel
+        return y if bias is None else y + gate * bias[None]
 
     return linear
 

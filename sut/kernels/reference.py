@@ -44,7 +44,8 @@ def _pick_from_all(
     x: Float[Array, "rows inputs"],
     gate: Float[Array, " rows"] | None = None,
 ) -> Float[Array, "rows outputs"]:
+    layer = jax.tree.map(lambda w: w.astype(x.dtype), layer)
     y = jnp.einsum("ri,eio->reo", x, layer.kernel)[jnp.arange(len(x)), expert]
     if layer.bias is not None:
         y += layer.bias[expert]
-    return y if gate is None else gate[:, None] * y
+    return y if gate is None else gate[:, None].astype(y.dtype) * y

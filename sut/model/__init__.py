@@ -5,13 +5,14 @@ from sut.model.block import Block
 from sut.model.feed_forward import FeedForward
 from sut.model.halting import HaltingHead, HaltingLoop, Looped, Step
 from sut.model.router import Router, Routing, Usage
-from sut.model.stack import Stack, StackOutput
+from sut.model.stack import Choices, Stack, StackOutput
 from sut.model.transformer import PADDING, ModelOutput, Symbols, Transformer
 
 __all__ = [
     "PADDING",
     "Attention",
     "Block",
+    "Choices",
     "FeedForward",
     "HaltingHead",
     "HaltingLoop",

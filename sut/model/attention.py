@@ -40,15 +40,17 @@ class Attention(nnx.Module):
         relative: bool = True,
         causal: bool = False,
         dropout: float = 0.0,
+        dtype: str = "float32",
         rngs: nnx.Rngs,
     ) -> None:
         self.config = config
         self.causal = causal
         self.dropout = dropout
+        self.dtype = dtype
         inner = config.heads * config.head_dim
         self.router = Router(width, config, dropout=dropout, rngs=rngs)
-        self.key = nnx.Linear(width, inner, use_bias=False, rngs=rngs)
-        self.value = nnx.Linear(width, inner, use_bias=False, rngs=rngs)
+        self.key = nnx.Linear(width, inner, use_bias=False, dtype=dtype, rngs=rngs)
+        self.value = nnx.Linear(width, inner, use_bias=False, dtype=dtype, rngs=rngs)
         self.query = ExpertLinear(config.experts, width, inner, use_bias=False, rngs=rngs)
         self.out = ExpertLinear(config.experts, inner, width, use_bias=False, rngs=rngs)
         table = (config.heads, config.head_dim, 2 * config.window + 1)
@@ -76,7 +78,7 @@ class Attention(nnx.Module):
             lambda query, x: query(x),
             [self.query.weights],
             routing.chosen,
-            x[:, :, None],
+            x[:, :, None].astype(self.dtype),
             summed=False,
         )
         position = jnp.broadcast_to(start + jnp.arange(x.shape[1])[None], x.shape[:2])
@@ -97,18 +99,19 @@ class Attention(nnx.Module):
         """Axes: group, query position i, expert slot k, head, head dimension, key position j."""
         q = queries.vectors * self.config.head_dim**-0.5
         positions = memory.mask.shape[1]
-        scores = jnp.einsum("gikhd,gjhd->ghikj", q, memory.keys)
+        scores = jnp.einsum("gikhd,gjhd->ghikj", q, memory.keys, preferred_element_type=float)
         if self.relative is not None:
-            scores += relative_scores(q, self.relative[...], queries.position, positions)
+            scores += relative_scores(
+                q, self.relative[...].astype(q.dtype), queries.position, positions
+            )
         visible = memory.mask[:, None]
         if self.causal:
             visible &= jnp.arange(positions)[None, None] <= queries.position[..., None]
         weights = jax.nn.softmax(jnp.where(visible[:, None, :, None], scores, -1e30))
         if queries.dropout_keys is not None:
-            weights = dropout(weights.swapaxes(1, 2), self.dropout, queries.dropout_keys).swapaxes(
-                1, 2
-            )
-        attended = jnp.einsum("ghikj,gjhd->gikhd", weights, memory.values)
+            by_query = weights.swapaxes(1, 2)
+            weights = dropout(by_query, self.dropout, queries.dropout_keys).swapaxes(1, 2)
+        attended = jnp.einsum("ghikj,gjhd->gikhd", weights.astype(q.dtype), memory.values)
         return attended.reshape(*q.shape[:3], -1)
 
     def _split_heads(self, x: Float[Array, "... inner"]) -> Float[Array, "... heads head_dim"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -11,7 +12,7 @@ from sut.kernels import Live
 from sut.model.attention import Attention, Memory
 from sut.model.dropout import Key, dropout, row_keys, split
 from sut.model.feed_forward import FeedForward
-from sut.model.router import Routing, Usage
+from sut.model.router import Routing
 
 States = Float[Array, "batch length width"]
 Sublayer = Callable[..., tuple[States, Routing]]
@@ -53,14 +54,11 @@ class Block(nnx.Module):
     def __init__(
         self, config: ModelConfig, *, causal: bool = False, cross: bool = False, rngs: nnx.Rngs
     ) -> None:
-        attention = partial(
-            Attention, config.width, config.attention, dropout=config.dropout, rngs=rngs
-        )
+        options: dict[str, Any] = {"dropout": config.dropout, "dtype": config.dtype, "rngs": rngs}
+        attention = partial(Attention, config.width, config.attention, **options)
         self.self_attention = attention(causal=causal)
         self.cross_attention = attention(relative=False) if cross else None
-        self.feed_forward = FeedForward(
-            config.width, config.feed_forward, dropout=config.dropout, rngs=rngs
-        )
+        self.feed_forward = FeedForward(config.width, config.feed_forward, **options)
         names = ["self_attention", *["cross_attention"] * cross, "feed_forward"]
         self.residuals = nnx.Dict({name: Residual(config, rngs=rngs) for name in names})
 
@@ -82,7 +80,7 @@ class Block(nnx.Module):
         live: Live,
         key: Key = None,
         start: Int[Array, ""] | int = 0,
-    ) -> tuple[States, dict[str, Usage]]:
+    ) -> tuple[States, dict[str, Routing]]:
         """The new state of live tokens, and what each router did. Other rows are meaningless."""
         sublayers: dict[str, Sublayer] = {
             "self_attention": partial(self.self_attention, memory=own, start=start)
@@ -93,9 +91,9 @@ class Block(nnx.Module):
             sublayers["cross_attention"] = partial(self.cross_attention, memory=source)
         sublayers["feed_forward"] = self.feed_forward
 
-        usage = {}
+        routers = {}
         for name, part in zip(sublayers, split(key, len(sublayers)), strict=True):
             h, routing = self.residuals[name](sublayers[name], h, live, part)
             if routing.usage is not None:
-                usage[name] = routing.usage
-        return h, usage
+                routers[name] = routing
+        return h, routers

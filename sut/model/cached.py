@@ -25,9 +25,11 @@ class Extended(NamedTuple):
 class CachedDecoder:
     """Gives what the stack gives on the whole target. Each source has `copies` rows in a row."""
 
-    def __init__(self, stack: Stack, source: StackOutput, copies: int = 1) -> None:
+    def __init__(
+        self, stack: Stack, source: StackOutput, copies: int = 1, kernels: Kernels | None = None
+    ) -> None:
         self.stack = stack
-        self.kernels: Kernels = select_kernels(stack.config.kernels)
+        self.kernels = kernels or select_kernels(stack.config.kernels)
         self.rows = len(source.mask) * copies
         live = self.kernels(source.mask)
         sources = [block.remember_source(source.states, live) for block in stack.blocks]
@@ -36,7 +38,7 @@ class CachedDecoder:
     def empty_cache(self, positions: int) -> KeysAndValues:
         config = self.stack.config
         heads = (config.attention.heads, config.attention.head_dim)
-        return (jnp.zeros((self.rows, config.steps, positions, *heads)),) * 2
+        return (jnp.zeros((self.rows, config.steps, positions, *heads), config.dtype),) * 2
 
     def extend(
         self,

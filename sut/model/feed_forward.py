@@ -14,9 +14,16 @@ from sut.model.router import Router, Routing
 
 class FeedForward(nnx.Module):
     def __init__(
-        self, width: int, config: FeedForwardConfig, *, dropout: float = 0.0, rngs: nnx.Rngs
+        self,
+        width: int,
+        config: FeedForwardConfig,
+        *,
+        dropout: float = 0.0,
+        dtype: str = "float32",
+        rngs: nnx.Rngs,
     ) -> None:
         self.dropout = dropout
+        self.dtype = dtype
         self.router = Router(width, config, dropout=dropout, rngs=rngs)
         self.up = ExpertLinear(config.experts, width, config.hidden, use_bias=True, rngs=rngs)
         self.down = ExpertLinear(config.experts, config.hidden, width, use_bias=True, rngs=rngs)
@@ -44,7 +51,6 @@ class FeedForward(nnx.Module):
             return down(dropout(gelu(up(x)), self.dropout, keys), gate)
 
         layers = (self.up.weights, self.down.weights)
-        keys = row_keys(key, self.dropout, routing.chosen.shape)
-        return live.map_experts(
-            expert, layers, routing.chosen, x[:, :, None], routing.gates, keys, summed=True
-        )
+        keys = row_keys(key, self.dropout, routing.gates.shape)
+        x = x[:, :, None].astype(self.dtype)
+        return live.map_experts(expert, layers, routing.chosen, x, routing.gates, keys, summed=True)

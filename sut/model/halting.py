@@ -73,7 +73,9 @@ class HaltingLoop(nnx.Module):
         threshold: Float[Array, ""] | float = 0.999,
         carry: PyTree = None,
         kernels: Kernels | None = None,
+        remat: bool = False,
     ) -> Looped:
+        """With `remat`, the backward pass keeps each step's state alone and redoes the rest."""
         compact = kernels or select_kernels()
         least_remaining = jnp.log1p(-jnp.asarray(threshold, float))
 
@@ -90,14 +92,17 @@ class HaltingLoop(nnx.Module):
                 jnp.zeros_like, jax.eval_shape(work, number, is_live, *state)[1]
             )
             state, record = jax.lax.cond(
-                is_live.any(), lambda: work(number, is_live, *state), lambda: (state, no_record)
+                compact(is_live).anyone(),
+                lambda: work(number, is_live, *state),
+                lambda: (state, no_record),
             )
             return state, (jnp.where(is_live, jnp.exp(stick.log_remaining), 0), is_live, record)
 
         x = jnp.where(mask[..., None], x, 0)
         start = _Stick(x, x, jnp.zeros_like(x), jnp.zeros(mask.shape), mask)
+        body = jax.checkpoint(take_step, prevent_cse=False) if remat else take_step
         (end, _), (remaining, is_live, records) = jax.lax.scan(
-            take_step, (start, carry), jnp.arange(steps)
+            body, (start, carry), jnp.arange(steps)
         )
         return Looped(end.s, remaining, is_live.sum(0), records)
 

@@ -22,9 +22,11 @@ class Usage(NamedTuple):
 
 
 class Routing(NamedTuple):
-    chosen: Int[Array, "batch length k"]
+    """With a single expert there is no choice, and `chosen` and `usage` are None."""
+
+    chosen: Int[Array, "batch length k"] | None
     gates: Float[Array, "batch length k"]
-    usage: Usage | None  # None when there is a single expert, and so no choice.
+    usage: Usage | None
 
 
 class Router(nnx.Module):
@@ -43,7 +45,7 @@ class Router(nnx.Module):
     ) -> Routing:
         tokens = x.shape[:2]
         if self.config.experts == 1:
-            return Routing(jnp.zeros((*tokens, 1), int), jnp.ones((*tokens, 1), x.dtype), None)
+            return Routing(None, jnp.ones((*tokens, 1), x.dtype), None)
         dropout_key, sample_key = split(key, 2)
         noise = None
         if self.config.sample_last and sample_key is not None:

@@ -1,6 +1,7 @@
 """An encoder or a decoder: one block in the halting loop, or a row of untied blocks."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,14 @@ from sut.model.attention import Memory
 from sut.model.block import Block, States, layer_norm
 from sut.model.dropout import Key, split
 from sut.model.halting import HaltingHead, HaltingLoop, Step
-from sut.model.router import Usage
+from sut.model.router import Routing, Usage
+
+
+class Choices(NamedTuple):
+    """Zero where a token is not live. A compiled program that does not use them drops them."""
+
+    chosen: Int[Array, "steps batch length k"]
+    gates: Float[Array, "steps batch length k"]
 
 
 class StackOutput(NamedTuple):
@@ -21,7 +29,9 @@ class StackOutput(NamedTuple):
     mask: Bool[Array, "batch length"]
     remaining: Float[Array, "steps batch length"]
     depth: Int[Array, "batch length"]
-    usage: dict[str, Usage]  # By router, with a leading axis for the steps that it served.
+    # By router, with a leading axis for the steps that it served.
+    usage: dict[str, Usage]
+    routing: dict[str, Choices]
 
 
 class Stack(nnx.Module):
@@ -76,15 +86,15 @@ class Stack(nnx.Module):
         block, attention = self.blocks[0], self.config.attention
         source_memory = source and block.remember_source(source.states, kernels(source.mask))
 
-        def run_block(step: Step, memory: Memory) -> tuple[States, Memory, dict[str, Usage]]:
+        def run_block(step: Step, memory: Memory) -> tuple[States, Memory, dict[str, Routing]]:
             # A halted token's key and value are made once more, if anyone is left to read them.
             stale = kernels(step.changed & step.live.mask.any(1, keepdims=True))
             memory = stale.where(block.remember(step.s, stale), memory)
             step_key = None if key is None else jax.random.fold_in(key, step.number)
-            h, usage = block(step.h, memory, source_memory, step.live, step_key)
-            return h, memory, usage
+            h, routers = block(step.h, memory, source_memory, step.live, step_key)
+            return h, memory, routers
 
-        empty = jnp.zeros((*mask.shape, attention.heads, attention.head_dim), x.dtype)
+        empty = jnp.zeros((*mask.shape, attention.heads, attention.head_dim), self.config.dtype)
         looped = self.loop(
             run_block,
             x,
@@ -93,8 +103,10 @@ class Stack(nnx.Module):
             threshold=threshold,
             carry=Memory(empty, empty, mask),
             kernels=kernels,
+            remat=self.config.remat,
         )
-        return StackOutput(looped.output, mask, looped.remaining, looped.depth, looped.records)
+        routers = _by_kind(looped.records)
+        return StackOutput(looped.output, mask, looped.remaining, looped.depth, *routers)
 
     def _run_untied(
         self,
@@ -105,13 +117,27 @@ class Stack(nnx.Module):
         kernels: Kernels,
     ) -> StackOutput:
         live, steps = kernels(mask), len(self.blocks)
-        routers: dict[str, Usage] = {}
-        for index, (block, part) in enumerate(zip(self.blocks, split(key, steps), strict=True)):
+
+        def run_block(block: Block, x: States, key: Key) -> tuple[States, dict[str, Routing]]:
             source_memory = source and block.remember_source(source.states, kernels(source.mask))
-            x, usage = block(x, block.remember(x, live), source_memory, live, part)
-            routers |= {f"{index}/{name}": router for name, router in usage.items()}
-        remaining = jnp.broadcast_to(mask.astype(float), (steps, *mask.shape))
-        usage = jax.tree.map(lambda u: u[None], routers)
+            return block(x, block.remember(x, live), source_memory, live, key)
+
+        routers: dict[str, Routing] = {}
+        for index, (block, part) in enumerate(zip(self.blocks, split(key, steps), strict=True)):
+            step = partial(run_block, block)
+            x, found = (jax.checkpoint(step) if self.config.remat else step)(x, part)
+            routers |= {f"{index}/{name}": routing for name, routing in found.items()}
         return StackOutput(
-            live.where(x, jnp.zeros_like(x)), mask, remaining, jnp.where(mask, steps, 0), usage
+            live.where(x, jnp.zeros_like(x)),
+            mask,
+            jnp.broadcast_to(mask.astype(float), (steps, *mask.shape)),
+            jnp.where(mask, steps, 0),
+            *_by_kind(jax.tree.map(lambda x: x[None], routers)),
         )
+
+
+def _by_kind(routers: dict[str, Any]) -> tuple[dict[str, Usage], dict[str, Choices]]:
+    usage = {name: routing.usage for name, routing in routers.items()}
+    return usage, {
+        name: Choices(routing.chosen, routing.gates) for name, routing in routers.items()
+    }

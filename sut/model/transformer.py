@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from sut.config import ModelConfig
+from sut.kernels import Kernels
 from sut.model.block import States
 from sut.model.dropout import Key, dropout, row_keys, split
 from sut.model.stack import Stack, StackOutput
@@ -56,29 +57,42 @@ class Transformer(nnx.Module):
         *,
         threshold: Float[Array, ""] | float | None = None,
         key: Key = None,
+        kernels: Kernels | None = None,
     ) -> ModelOutput:
         """Logits for each target token given those before it. Rows are padded with `PADDING`.
 
         A classifier reads its answer at the first source token, and needs no `target`.
         """
         encoder_key, target_key, decoder_key = split(key, 3)
-        encoded = self.encode(source, threshold=threshold, key=encoder_key)
+        encoded = self.encode(source, threshold=threshold, key=encoder_key, kernels=kernels)
         if self.config.layout == "classifier":
             return ModelOutput(self.classifier(encoded.states[:, :1]), {"encoder": encoded})
         if target is None:
             raise ValueError("an encoder-decoder needs a target")
         previous = jnp.roll(target, 1, axis=1).at[:, 0].set(self.symbols.start)
         y = self.embed(previous, target_key)
-        decoded = self.decoder(y, target != PADDING, encoded, threshold=threshold, key=decoder_key)
-        logits = self.embedding.attend(decoded.states)
-        return ModelOutput(logits, {"encoder": encoded, "decoder": decoded})
+        decoded = self.decoder(
+            y, target != PADDING, encoded, threshold=threshold, key=decoder_key, kernels=kernels
+        )
+        return ModelOutput(self.logits(decoded.states), {"encoder": encoded, "decoder": decoded})
 
     def encode(
-        self, source: Ids, *, threshold: Float[Array, ""] | float | None = None, key: Key = None
+        self,
+        source: Ids,
+        *,
+        threshold: Float[Array, ""] | float | None = None,
+        key: Key = None,
+        kernels: Kernels | None = None,
     ) -> StackOutput:
         embedding_key, stack_key = split(key, 2)
-        x = self.embed(source, embedding_key)
-        return self.encoder(x, source != PADDING, threshold=threshold, key=stack_key)
+        x, mask = self.embed(source, embedding_key), source != PADDING
+        return self.encoder(x, mask, threshold=threshold, key=stack_key, kernels=kernels)
+
+    @jax.named_scope("output_layer")
+    def logits(self, states: Float[Array, "*tokens width"]) -> Float[Array, "*tokens choices"]:
+        """The output layer, which shares its weights with the embedding."""
+        operands = (x.astype(self.config.dtype) for x in (states, self.embedding.embedding[...]))
+        return jnp.einsum("...d,vd->...v", *operands, preferred_element_type=float)
 
     def embed(self, ids: Ids, key: Key = None, start: Int[Array, ""] | int = 0) -> States:
         """`start` is the position of the first token."""

@@ -12,7 +12,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import jax
 from jaxtyping import PyTree
 from orbax.checkpoint import v1 as ocp
 
@@ -52,18 +51,14 @@ class Checkpoints:
             return Progress(**ocp.checkpointables_metadata(path).custom_metadata)
 
     def load(self, update: int, **shapes: PyTree) -> dict[str, Any]:
-        """The named parts, on this machine's default device wherever they were saved."""
-        here = jax.device_put(0).sharding
-        wanted = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), shapes
-        )
+        """The named parts, sharded as `shapes` say, however they were saved."""
         with self._reading(update) as path:
-            return ocp.load_checkpointables(path, wanted)
+            return ocp.load_checkpointables(path, shapes)
 
     def save(self, progress: Progress, **arrays: PyTree) -> None:
+        """Every host calls this, and writes its own shards."""
         path = self.folder / str(progress.update)
         ocp.save_checkpointables(path, arrays, custom_metadata=asdict(progress))
-        self.tidy(progress)
 
     def tidy(self, progress: Progress) -> None:
         """Delete older checkpoints, and whatever an interrupted save left."""

@@ -28,7 +28,8 @@ class ExportFolder(ModelFolder):
             raise UserError(f"cannot read {path} ({error}). Export the run again.") from error
         if {n: x.shape for n, x in weights.items()} != {n: x.shape for n, x in shapes.items()}:
             raise UserError(f"{path} does not fit {self.config}. Export the run again.")
-        return jax.device_put(weights), self._read_marker("updates")
+        shardings = {name: x.sharding for name, x in shapes.items()}
+        return jax.device_put(weights, shardings), self._read_marker("updates")
 
     def write(self, config: Config, task: Task, weights: Weights, updates: list[int]) -> None:
         """The folder appears whole or not at all, and replaces nothing but an empty one."""

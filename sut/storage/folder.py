@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from sut.config import Config, EvalConfig
+from sut.config import Config, EvalConfig, MeshConfig
 from sut.config_files import differences, dump_config, load_config
 from sut.data.text import read_text
 from sut.errors import UserError, quote
@@ -35,18 +35,29 @@ class ModelFolder(ABC):
 
     @abstractmethod
     def read_weights(self, shapes: Weights, config: EvalConfig) -> tuple[Weights, list[int]]:
-        """The weights, and the updates of the checkpoints whose mean they are."""
+        """The weights, sharded as `shapes` are, and the updates whose mean they are."""
+
+    def trained_config(self) -> Config:
+        self._read_marker("format_version")
+        return load_config(self.config)
 
     def read_config(self, overrides: Sequence[str] = ()) -> Config:
-        self._read_marker("format_version")
-        trained, config = load_config(self.config), load_config(self.config, overrides)
-        free = ["model.threshold", "model.kernels", *["model.steps"] * trained.model.tied]
+        """For inference. The mesh of training says nothing of this machine, so it is not kept."""
+        any_mesh = [f"mesh.{axis}={size}" for axis, size in MeshConfig()]
+        trained, config = self.trained_config(), load_config(self.config, [*any_mesh, *overrides])
+        free = [
+            "model.threshold",
+            "model.kernels",
+            "model.dtype",
+            *["model.steps"] * trained.model.tied,
+        ]
         for key, (old, new) in differences(trained, config).items():
-            allowed = key in free or key.startswith(("data.", "decode.", "eval."))
+            allowed = key in free or key.startswith(("data.", "decode.", "eval.", "mesh."))
             if key in self.SETTLED or not allowed:
                 raise UserError(
                     f"{key} was {old} when these weights were made, and cannot become {new}. You "
-                    f"can set {', '.join(free)}, decode and eval keys, and where data comes from."
+                    f"can set {', '.join(free)}, decode, eval and mesh keys, and where data comes "
+                    "from."
                 )
         return config
 

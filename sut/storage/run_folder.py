@@ -15,6 +15,11 @@ from sut.storage.checkpoints import Checkpoints
 from sut.storage.folder import ModelFolder
 
 
+@jax.jit
+def _mean(weights: list[Weights]) -> Weights:
+    return jax.tree.map(lambda *x: sum(x) / len(x), *weights)
+
+
 class RunFolder(ModelFolder):
     MARKER = "run.json"
 
@@ -23,6 +28,7 @@ class RunFolder(ModelFolder):
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.tensorboard = self.path / "tensorboard"
+        self.profile = self.path / "profile"
         self._lock = self.path / ".lock"
 
     def read_weights(self, shapes: Weights, config: EvalConfig) -> tuple[Weights, list[int]]:
@@ -32,8 +38,7 @@ class RunFolder(ModelFolder):
         best = progress.best_updates[: config.average] if config.checkpoint == "best" else []
         updates = sorted(best) or [progress.update]
         loaded = [self.checkpoints.load(update, weights=shapes)["weights"] for update in updates]
-        mean = jax.tree.map(lambda *x: sum(x) / len(x), *jax.device_get(loaded))
-        return jax.device_put(mean), updates
+        return _mean(loaded) if len(loaded) > 1 else loaded[0], updates
 
     @contextmanager
     def claim(self) -> Iterator[None]:

@@ -1,8 +1,6 @@
 """Progress on stderr: a live line at a terminal, and a line per logged update elsewhere."""
 
-import statistics
 import time
-from collections import deque
 from datetime import timedelta
 from typing import Self
 
@@ -16,13 +14,12 @@ REDRAW_SECONDS = 0.25
 
 
 class Display:
-    def __init__(self, updates: int) -> None:
+    def __init__(self, updates: int, quiet: bool) -> None:
         self.updates = updates
-        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=quiet)
         self.live = Live(
             console=self.console, auto_refresh=False, transient=True, redirect_stdout=False
         )
-        self.recent: deque[tuple[float, int]] = deque(maxlen=200)  # Seconds and tokens.
         self.drawn_at = 0.0
 
     def __enter__(self) -> Self:
@@ -36,31 +33,25 @@ class Display:
     def note(self, message: str) -> None:
         self.console.print(message, soft_wrap=True)
 
-    def count(self, seconds: float, tokens: int) -> None:
-        self.recent.append((seconds, tokens))
-
-    @property
-    def tokens_per_second(self) -> float:
-        """The median of recent updates, which an update that compiles does not disturb."""
-        return statistics.median(tokens / seconds for seconds, tokens in self.recent)
-
     @property
     def wants_redraw(self) -> bool:
         return self.console.is_terminal and time.monotonic() - self.drawn_at > REDRAW_SECONDS
 
-    def redraw(self, update: int, record: Record) -> None:
+    def redraw(self, record: Record) -> None:
         self.drawn_at = time.monotonic()
-        self.live.update(Text(self._describe(update, record), style="bold"), refresh=True)
+        self.live.update(Text(self._describe(record), style="bold"), refresh=True)
 
     def log(self, record: Record) -> None:
-        self.note(self._describe(record["update"], record))
+        self.note(self._describe(record))
         if valid := record.get("valid"):
             self.note("  validation: " + "  ".join(f"{name} {x:.3f}" for name, x in valid.items()))
 
-    def _describe(self, update: int, record: Record) -> str:
-        left = (self.updates - update) * statistics.median(seconds for seconds, _ in self.recent)
+    def _describe(self, record: Record) -> str:
+        update = record["update"]
+        left = timedelta(seconds=round((self.updates - update) * record["seconds_per_update"]))
         return (
             f"{update:>{len(str(self.updates))}}/{self.updates}  loss {record['loss']:.3f}  "
             f"accuracy {record['accuracy']:.1%}  depth {record['mean_depth']:.1f}  "
-            f"{self.tokens_per_second:,.0f} tokens/s  {timedelta(seconds=round(left))} left"
+            f"{record['tokens_per_second']:,.0f} tokens/s  "
+            f"MFU {record['model_flop_utilisation']:.0%}  {left} left"
         )

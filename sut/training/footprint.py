@@ -6,16 +6,20 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from sut.config import Config
-from sut.data.batching import Batch
+from sut.config import Config, MeshConfig
 from sut.inference.cost import count_macs
+from sut.model.transformer import Ids
+from sut.model.weights import Weights, weights_of, with_weights
+from sut.parallel import Layout
 from sut.tasks import make_task
+from sut.training.losses import Scalar, total_loss
 from sut.training.update import Updater
 
 
 def footprint(config: Config, source_length: int, target_length: int) -> dict[str, Any]:
-    """MACs are for one pair with every token live, and memory for a training batch of those."""
-    updater = Updater(config, make_task(config).symbols)
+    """MACs are for one pair with every token live, and memory for training on one device."""
+    one_device = Layout(config.model_copy(update={"mesh": MeshConfig()}), jax.devices()[:1])
+    updater = Updater(config, make_task(config).symbols, one_device)
     state = updater.state_shapes()
     parts: dict[str, int] = {}
     for name, weight in state.weights.items():
@@ -27,14 +31,20 @@ def footprint(config: Config, source_length: int, target_length: int) -> dict[st
         del lengths["decoder"]
     depths = {name: np.full((1, length), config.model.steps) for name, length in lengths.items()}
 
-    rows = max(1, config.train.batch_tokens // max(lengths.values()))
+    at_once = -(-config.train.batch_tokens // updater.microbatches)
+    rows = max(1, at_once // max(lengths.values()))
     batch = [
         jax.ShapeDtypeStruct((rows, n), np.int32)
         for n in (source_length, lengths.get("decoder", 1))
     ]
+
+    def loss(weights: Weights, source: Ids, target: Ids) -> Scalar:
+        output = with_weights(updater.model, weights)(source, target, key=jax.random.key(0))
+        return total_loss(output, target, config.loss, 0)[0]
+
     kept_for_gradient = jax.eval_shape(
-        lambda weights, batch: jax.vjp(lambda w: updater.loss(w, Batch(*batch), 0)[0], weights)[1],
-        state.weights,
+        lambda weights, batch: jax.vjp(lambda w: loss(w, *batch), weights)[1],
+        weights_of(updater.model),
         batch,
     )
     memory = {

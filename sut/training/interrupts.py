@@ -9,7 +9,7 @@ class Interrupts:
     """Notes a signal in `received`. A second Ctrl-C ends the process at once."""
 
     def __init__(self) -> None:
-        self.received: int | None = None
+        self.received = 0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:

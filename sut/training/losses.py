@@ -1,26 +1,46 @@
 """`cross-entropy per target token + mim_weight · MIM + act_weight · ACT`."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
 from sut.config import LossConfig
-from sut.model import PADDING, ModelOutput, StackOutput, Usage
+from sut.model import PADDING, ModelOutput, Usage
 
 Scalar = Float[Array, ""]
+
+
+class Mean(NamedTuple):
+    total: Scalar
+    tokens: Scalar
+
+    @property
+    def value(self) -> Scalar:
+        return self.total / _count(self.tokens)
+
+
+class Sums(NamedTuple):
+    """All that the loss needs of a batch. Those of its parts add up to those of the whole."""
+
+    cross_entropy: Mean
+    routers: list[Usage]
+    act: list[Mean]  # For each stack, the expected depth of real tokens.
 
 
 def cross_entropy(
     logits: Float[Array, "batch length choices"],
     target: Int[Array, "batch length"],
     smoothing: float,
-) -> Scalar:
-    """The mean over real target tokens. Smoothing spreads its mass evenly over all choices."""
+) -> Mean:
+    """Over real target tokens. Smoothing spreads its mass evenly over all choices."""
     real = target != PADDING
     picked = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(target, 0))
     uniform = jax.nn.logsumexp(logits, -1) - logits.mean(-1)
-    return jnp.where(real, (1 - smoothing) * picked + smoothing * uniform, 0).sum() / _count(real)
+    by_token = (1 - smoothing) * picked + smoothing * uniform
+    return Mean(jnp.where(real, by_token, 0).sum(), real.sum(dtype=float))
 
 
 def mim(usage: Usage) -> Scalar:
@@ -38,9 +58,13 @@ def switch(usage: Usage) -> Scalar:
     return len(share) * (share * _mean_by_expert(usage.probability, usage)).sum()
 
 
-def act(stack: StackOutput) -> Scalar:
-    """The mean over real tokens of the expected depth."""
-    return stack.remaining.sum() / _count(stack.mask)
+def add_up(output: ModelOutput, target: Int[Array, "batch length"], config: LossConfig) -> Sums:
+    stacks = output.stacks.values()
+    return Sums(
+        cross_entropy(output.logits, target, config.label_smoothing),
+        [usage for stack in stacks for usage in stack.usage.values()],
+        [Mean(stack.remaining.sum(), stack.mask.sum(dtype=float)) for stack in stacks],
+    )
 
 
 def total_loss(
@@ -50,12 +74,18 @@ def total_loss(
     update: Int[Array, ""] | int,
 ) -> tuple[Scalar, dict[str, Scalar]]:
     """The loss after `update` finished updates, and its unweighted terms."""
-    routers = [usage for stack in output.stacks.values() for usage in stack.usage.values()]
+    return pooled_loss(add_up(output, target, config), config, update)
+
+
+def pooled_loss(
+    sums: Sums, config: LossConfig, update: Int[Array, ""] | int
+) -> tuple[Scalar, dict[str, Scalar]]:
+    """`total_loss`, from sums that may come from many devices or microbatches."""
     terms = {
-        "cross_entropy": cross_entropy(output.logits, target, config.label_smoothing),
-        "mim": sum(map(mim, routers), jnp.zeros(())),
-        "switch": sum(map(switch, routers), jnp.zeros(())),
-        "act": sum(map(act, output.stacks.values()), jnp.zeros(())),
+        "cross_entropy": sums.cross_entropy.value,
+        "mim": sum(map(mim, sums.routers), jnp.zeros(())),
+        "switch": sum(map(switch, sums.routers), jnp.zeros(())),
+        "act": sum((depth.value for depth in sums.act), jnp.zeros(())),
     }
     act_weight = config.act_weight * jnp.minimum(1, (update + 1) / max(config.act_warmup, 1))
     balance = config.mim_weight * terms["mim"] + config.switch_weight * terms["switch"]

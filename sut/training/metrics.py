@@ -3,13 +3,15 @@
 import json
 from typing import Any
 
+import jax
 import numpy as np
+import optax
 from tensorboardX import SummaryWriter
 
 from sut.errors import UserError
 from sut.storage.folder import replace_text
 from sut.storage.run_folder import RunFolder
-from sut.training.update import Tallies
+from sut.training.tallies import Tallies
 
 Record = dict[str, Any]
 _AVERAGED = (
@@ -22,33 +24,46 @@ _AVERAGED = (
     "weight_norm",
     "learning_rate",
 )
+_add = jax.jit(optax.tree.add)
 
 
 class Window:
-    """Sums since the last logged update. They are plain JSON, so a checkpoint can keep them."""
+    """Sums since the last logged update. They stay on the device until they are asked for."""
 
-    def __init__(self, sums: dict[str, Any]) -> None:
-        self.sums = sums
+    def __init__(self, stored: dict[str, Any]) -> None:
+        self.updates: int = stored.get("updates", 0)
+        self._sums = {name: np.float32(x) for name, x in stored.items() if name != "updates"}
 
     def add(self, tallies: Tallies) -> None:
-        self.sums["updates"] = self.sums.get("updates", 0) + 1
-        for name, value in tallies.items():
-            self.sums[name] = np.add(self.sums.get(name, 0), value, dtype=np.float64).tolist()
+        sums = {name: x for name, x in tallies.items() if name != "signal"}
+        known = {name: self._sums.get(name, np.zeros(x.shape, x.dtype)) for name, x in sums.items()}
+        self._sums = _add(known, sums)
+        self.updates += 1
+
+    def clear(self) -> None:
+        self._sums, self.updates = {}, 0
+
+    def stored(self) -> dict[str, Any]:
+        """As plain JSON, for a checkpoint."""
+        sums = jax.device_get(self._sums)
+        return {"updates": self.updates} | {name: x.tolist() for name, x in sums.items()}
 
     def summary(self) -> Record:
-        sums = self.sums
-        record: Record = {name: sums[name] / sums["updates"] for name in _AVERAGED}
-        depths = np.sum(list(self._under("depths/").values()), axis=0)
+        sums = self.stored()
+        record: Record = {name: sums[name] / self.updates for name in _AVERAGED}
+        depths = np.sum(list(_under(sums, "depths/").values()), axis=0)
         record["accuracy"] = sums["correct"] / sums["targets"]
         record["mean_depth"] = float(depths @ np.arange(1, len(depths) + 1) / depths.sum())
-        record["tokens"] = int(depths.sum())
-        record["halting_depth"] = _shares(self._under("depths/"))
-        record["expert_load"] = _shares(self._under("load/"))
+        record["tokens"], record["macs"] = int(depths.sum()), int(sums["macs"])
+        record["halting_depth"] = _shares(_under(sums, "depths/"))
+        record["expert_load"] = _shares(_under(sums, "load/"))
         return record
 
-    def _under(self, prefix: str) -> dict[str, list[float]]:
-        names = sorted(name for name in self.sums if name.startswith(prefix))
-        return {name.removeprefix(prefix): self.sums[name] for name in names}
+
+def _under(sums: dict[str, Any], prefix: str) -> dict[str, list[float]]:
+    return {
+        name.removeprefix(prefix): sums[name] for name in sorted(sums) if name.startswith(prefix)
+    }
 
 
 def _shares(counts: dict[str, list[float]]) -> dict[str, list[float]]:

@@ -11,6 +11,8 @@ _FIXED = ("model.", "data.", "optimizer.name", "train.seed")
 _PLACES = ("path", "train", "valid", "test", "cache", "tfds_dir", "archives")
 _FREE = (
     "model.kernels",
+    "model.dtype",
+    "model.remat",
     "data.max_length",
     "data.generated_tests",
     *(f"data.{p}" for p in _PLACES),
@@ -19,7 +21,7 @@ _FREE = (
 
 def check_same_run(run: RunFolder, config: Config, progress: Progress) -> list[str]:
     """Refuses another model or task. Returns the changes that are allowed, in words."""
-    changes = differences(run.read_config(), config)
+    changes = differences(run.trained_config(), config)
     for key, (old, new) in changes.items():
         if key.startswith(_FIXED) and key not in _FREE:
             raise UserError(
@@ -32,6 +34,15 @@ def check_same_run(run: RunFolder, config: Config, progress: Progress) -> list[s
             f"train.updates={config.train.updates}. Raise that, or choose another --out."
         )
     return [f"{key} changes from {old} to {new}" for key, (old, new) in changes.items()]
+
+
+def check_same_as_leader(run: RunFolder, config: Config) -> None:
+    """For the other hosts, once the leader has written its config."""
+    if not run.marker.exists():
+        raise UserError(f"this host cannot see host 0's {run.path}. Put --out on a shared disk.")
+    for key, (leaders, own) in differences(run.trained_config(), config).items():
+        if key.removeprefix("data.") not in _PLACES:
+            raise UserError(f"{key} is {own} here and {leaders} on host 0. Give all one command.")
 
 
 def check_same_data(run: RunFolder, progress: Progress, fingerprint: str) -> None:

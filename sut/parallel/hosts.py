@@ -1,0 +1,99 @@
+"""Several processes as one program, through `jax.distributed`. Host 0 leads: it alone writes."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from sut.errors import DivergedError, StoppedError, UserError
+
+# JAX's names for its ways of finding the hosts. Cloud TPU has two, and JAX tells them apart.
+_DETECTION = {None: "deactivate", "slurm": "slurm", "tpu": None}
+
+
+class Cluster(NamedTuple):
+    """Either the `kind` of cluster to ask, or the other hosts' whereabouts in full."""
+
+    kind: str | None = None
+    coordinator: str | None = None  # The leader's HOST:PORT.
+    hosts: int | None = None
+    host_id: int | None = None
+    timeout: int = 60  # Seconds without a heartbeat after which a host counts as lost.
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+@contextmanager
+def joined(cluster: Cluster) -> Iterator[None]:
+    """Work with the other hosts, if there are any. Nothing may have used a device before this."""
+    if not (cluster.kind or cluster.coordinator):
+        yield
+        return
+    _connect(cluster)
+    try:
+        yield
+    except (UserError, DivergedError, StoppedError):
+        raise
+    except Exception as error:  # A lost host shows as many kinds, from XLA, Orbax and NumPy.
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+        print(
+            f"sut: error: host {jax.process_index()} cannot go on ({cause}). "
+            "If another host was lost, the same command on each resumes.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)  # An orderly exit would wait for the lost host.
+
+
+@contextmanager
+def leader_first() -> Iterator[None]:
+    """The others start the block once the leader has finished it. All fail if any does."""
+    if not is_leader():
+        _agree()
+    try:
+        yield
+    except UserError:
+        _any_host(True)
+        raise
+    if is_leader():
+        _agree()
+    _agree()
+
+
+def _agree() -> None:
+    if _any_host(False):
+        raise UserError("another host refused the command. Its own output says why.")
+
+
+def _any_host(flag: bool) -> bool:
+    return jax.process_count() > 1 and bool(multihost_utils.process_allgather(np.int32(flag)).any())
+
+
+def _connect(cluster: Cluster) -> None:
+    if cluster.kind == "slurm" and "SLURM_PROCID" not in os.environ:
+        raise UserError("--cluster slurm needs Slurm's variables. Start the command with srun.")
+    # JAX would take over SIGTERM, and listen on every interface even for a local coordinator.
+    jax.config.update("jax_enable_preemption_service", False)
+    local = (cluster.coordinator or "").startswith(("127.", "localhost:", "[::1]"))
+    try:
+        jax.distributed.initialize(
+            cluster.coordinator,
+            cluster.hosts,
+            cluster.host_id,
+            cluster_detection_method=_DETECTION[cluster.kind],
+            coordinator_bind_address=cluster.coordinator if local else None,
+            heartbeat_timeout_seconds=cluster.timeout,
+            shutdown_timeout_seconds=cluster.timeout,
+        )
+    except (ValueError, KeyError) as error:
+        raise UserError(
+            f"cannot find the other hosts ({error}). Give --coordinator, --hosts and --host-id."
+        ) from error
+    _any_host(False)  # Connect now, while the hosts are in step: a first exchange waits only 30 s.

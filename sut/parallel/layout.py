@@ -1,0 +1,121 @@
+"""Which device holds which part of each array."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, PyTree, Shaped
+
+from sut.config import Config
+from sut.kernels import Kernels, resolve_kernels, select_kernels
+from sut.kernels.exchange import Exchange
+from sut.model.weights import Weights
+from sut.parallel.mesh import AXES, make_mesh
+
+# The mesh axis for each axis of a weight, and of its optimiser state. The first rule that fits the
+# end of its name and its number of axes applies. An axis that cannot be split evenly stays whole.
+RULES: list[tuple[str, tuple[str | None, ...]]] = [
+    (r"\.kernel", ("expert", "fsdp", None)),  # A bank of experts.
+    (r"\.bias", ("expert", None)),  # Their biases.
+    (r"\.kernel", ("fsdp", None)),  # Routers, keys, values and halting heads.
+    (r"\.embedding", (None, "fsdp")),
+]
+ROWS = PartitionSpec(AXES)  # Every device takes its own rows of a batch.
+EVERYWHERE = PartitionSpec()
+
+
+class Layout:
+    """A mesh, with the back end for its devices. By default it takes all that JAX sees."""
+
+    def __init__(self, config: Config, devices: Sequence[jax.Device] | None = None) -> None:
+        self.mesh = make_mesh(config, devices or jax.devices())
+        self.device: jax.Device = self.mesh.devices.flat[0]
+        self.kernels_name = resolve_kernels(config.model.kernels, self.device)
+        self.kernels: Kernels = select_kernels(self.kernels_name, self.device)
+        if self.mesh.shape["expert"] > 1:
+            self.kernels = partial(Exchange, kernels=self.kernels, axis="expert")
+        self.rows = NamedSharding(self.mesh, ROWS)
+        self.everywhere = NamedSharding(self.mesh, EVERYWHERE)
+
+    def describe(self) -> str:
+        text = f"{self.kernels_name} kernels on {self.mesh.size} × {self.device.device_kind}"
+        axes = ", ".join(f"{name} {size}" for name, size in self.mesh.shape.items())
+        return text if self.mesh.size == 1 else f"{text} ({axes})"
+
+    def specs(self, state: PyTree) -> Any:
+        """By `RULES`, for weights or any tree that holds dictionaries like them."""
+
+        def spec(path: tuple[Any, ...], x: jax.ShapeDtypeStruct) -> PartitionSpec:
+            for ending, axes in RULES:
+                if len(axes) == x.ndim and re.search(f"{ending}$", getattr(path[-1], "key", "")):
+                    return PartitionSpec(*map(self._if_even, axes, x.shape))
+            return EVERYWHERE
+
+        return jax.tree.map_with_path(spec, state)
+
+    def shardings(self, state: PyTree) -> Any:
+        return jax.tree.map(partial(NamedSharding, self.mesh), self.specs(state))
+
+    def placed(self, shapes: PyTree) -> Any:
+        """The shapes, each with its sharding."""
+        return jax.tree.map(
+            lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            shapes,
+            self.shardings(shapes),
+        )
+
+    def own_rows(self, rows: int) -> Shaped[np.ndarray, " rows"]:
+        """Whether each row of a batch goes to a device of this host."""
+        own = np.zeros(rows, bool)
+        for index in self.rows.addressable_devices_indices_map((rows,)).values():
+            own[index] = True
+        return own
+
+    def put_rows(self, x: Shaped[np.ndarray, "rows ..."]) -> Shaped[Array, "rows ..."]:
+        """Only this host's rows are read."""
+        return jax.make_array_from_callback(x.shape, self.rows, x.__getitem__)
+
+    def on_each_device(
+        self, function: Callable[..., Any], weights: Weights, *, inputs: PyTree, results: PyTree
+    ) -> Callable[..., Any]:
+        """`function(weights, ...)` on each device's own rows and experts, its weights gathered.
+
+        `inputs` are the specs of its other arguments, and `results` those of what it returns.
+        """
+        specs = self.specs(weights)
+
+        def gathering(weights: Weights, *rest: PyTree) -> Any:
+            whole = dict(weights)
+            for name, axis in _split_by_fsdp(specs):
+                whole[name] = jax.lax.all_gather(weights[name], "fsdp", axis=axis, tiled=True)
+            return function(whole, *rest)
+
+        return jax.shard_map(
+            gathering, mesh=self.mesh, in_specs=(specs, *inputs), out_specs=results, check_vma=False
+        )
+
+    def _if_even(self, axis: str | None, size: int) -> str | None:
+        devices = self.mesh.shape[axis] if axis else 1
+        return axis if devices > 1 and size % devices == 0 else None
+
+
+def sum_gradients(gradients: Weights, specs: dict[str, PartitionSpec]) -> Weights:
+    """Within `on_each_device`: add up all devices' gradients, and keep this one's shard."""
+    shards = dict(gradients)
+    for name, axis in _split_by_fsdp(specs):
+        shards[name] = jax.lax.psum_scatter(
+            shards[name], "fsdp", scatter_dimension=axis, tiled=True
+        )
+    # An expert's device has already seen the tokens of all the devices along that axis.
+    return {
+        name: jax.lax.psum(x, tuple(axis for axis in AXES if axis not in specs[name]))
+        for name, x in shards.items()
+    }
+
+
+def _split_by_fsdp(specs: dict[str, PartitionSpec]) -> Iterator[tuple[str, int]]:
+    return ((name, list(spec).index("fsdp")) for name, spec in specs.items() if "fsdp" in spec)

@@ -1,0 +1,50 @@
+"""The bytes that each device sends in one update, worked out from shapes."""
+
+import math
+
+import jax.numpy as jnp
+
+from sut.config import ModelConfig
+from sut.kernels.exchange import rows_per_round
+from sut.model.weights import Weights
+from sut.parallel.layout import Layout
+
+
+def sent_bytes(
+    config: ModelConfig, layout: Layout, weights: Weights, tokens: dict[str, int], microbatches: int
+) -> dict[str, int]:
+    """With ring collectives, even routing and nothing halted. `tokens` is each stack's batch."""
+    sizes = layout.mesh.shape
+    gathered = summed = 0.0
+    for name, spec in layout.specs(weights).items():
+        shard = 4 * weights[name].size / math.prod(sizes[axis] for axis in spec if axis)
+        copies = math.prod(size for axis, size in sizes.items() if axis not in spec)
+        others = shard * (sizes["fsdp"] - 1) if "fsdp" in spec else 0
+        gathered += others
+        summed += others + 2 * shard * (copies - 1) / copies
+    parts = layout.mesh.size * microbatches
+    stacks = ["encoder"] if config.layout == "classifier" else ["encoder", "decoder"]
+    exchanged = sum(
+        _one_step(config, sizes["expert"], tokens[stack] // parts, 1 + (stack == "decoder"))
+        for stack in stacks
+    )
+    # The backward pass sends the rows again and then their gradients. With microbatches there is a
+    # first forward pass, and with remat one more.
+    passes = 2.5 + (microbatches > 1) + config.remat
+    return {
+        "weights": round(gathered),
+        "gradients": round(summed),
+        "expert_rows": round(exchanged * passes * config.steps * microbatches),
+    }
+
+
+def _one_step(config: ModelConfig, devices: int, tokens: int, attentions: int) -> int:
+    """Rows there and back, in one forward pass."""
+    inner = config.attention.heads * config.attention.head_dim
+    layers = [(config.attention, 2 * attentions * (config.width + inner))]
+    numbers = sum(
+        rows_per_round(tokens * layer.top_k, devices) * (devices - 1) * width
+        for layer, width in [*layers, (config.feed_forward, 2 * config.width)]
+        if layer.experts > 1
+    )
+    return numbers * jnp.dtype(config.dtype).itemsize

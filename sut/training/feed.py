@@ -1,0 +1,67 @@
+"""The stream of updates. The host prepares each while the devices work on the one before."""
+
+import math
+from functools import cache
+
+import jax
+import numpy as np
+
+from sut.data.batching import Batch, TrainingBatches
+from sut.tasks import Task
+from sut.training.speed import Speedometer
+from sut.training.tallies import Tallies
+from sut.training.update import TrainState, Updater
+
+_MUST_BE_FINITE = ("loss", "gradient_norm", "weight_norm")
+
+
+class NotFiniteError(Exception):
+    pass
+
+
+class Feed:
+    def __init__(
+        self, updater: Updater, task: Task, batches: TrainingBatches, speed: Speedometer
+    ) -> None:
+        self.updater, self.task, self.batches, self.speed = updater, task, batches, speed
+        self.signal = 0  # The one that all hosts have heard of.
+        self._programs: dict[tuple[tuple[int, ...], ...], jax.stages.Compiled] = {}
+        self._running: tuple[int, Tallies] | None = None
+        layout = updater.layout
+        self._signals = cache(lambda n: layout.put_rows(np.full(layout.mesh.size, n, np.int32)))
+
+    def start(self, state: TrainState, done: int, signal: int) -> tuple[TrainState, Tallies]:
+        """Queue an update, then wait for the one before it, so that the devices are never idle."""
+        batch = self._batch(done)
+        shapes = tuple(side.shape for side in batch)
+        if shapes not in self._programs:
+            self.wait()
+            with self.speed.paused():
+                self._programs[shapes] = self.updater.lower(shapes).compile()
+        state, tallies = self._programs[shapes](state, batch, np.int32(done), self._signals(signal))
+        self.wait()
+        self._running = (done + 1, tallies)
+        return state, tallies
+
+    def wait(self) -> None:
+        """Until the last update queued is done. Raises `NotFiniteError` if it diverged."""
+        if self._running is None:
+            return
+        (update, tallies), self._running = self._running, None
+        signal, *values = jax.device_get([tallies[name] for name in ("signal", *_MUST_BE_FINITE)])
+        self.signal = int(signal)
+        self.speed.updates += 1
+        for name, value in zip(_MUST_BE_FINITE, values, strict=True):
+            require_finite(name.replace("_", " "), value, update)
+
+    def _batch(self, done: int) -> Batch:
+        layout, fitted = self.updater.layout, self.updater.fitted_rows
+        batch = self.batches.share(done, lambda rows: layout.own_rows(fitted(rows))[:rows])
+        # Empty rows come last, so that augmentation draws the same numbers on any mesh.
+        batch = self.task.augment(batch, self.batches.augmentation_rng(done))
+        return jax.tree.map(layout.put_rows, batch.with_rows(fitted(len(batch.source))))
+
+
+def require_finite(name: str, value: float, update: int) -> None:
+    if not math.isfinite(value):
+        raise NotFiniteError(f"non-finite {name} ({value}) at update {update}")
