@@ -96,4 +96,17 @@ def _connect(cluster: Cluster) -> None:
         raise UserError(
             f"cannot find the other hosts ({error}). Give --coordinator, --hosts and --host-id."
         ) from error
+    if jax.process_count() > 1:
+        _reserve_stdout()
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Only the leader would find its program there, and on a CPU a program read from the cache
+        # deadlocks with a freshly compiled one.
+        jax.config.update("jax_enable_compilation_cache", False)
     _any_host(False)  # Connect now, while the hosts are in step: a first exchange waits only 30 s.
+
+
+def _reserve_stdout() -> None:
+    """Gloo and NCCL print their notes there. Send those to stderr, and keep it for results."""
+    descriptor = sys.stdout.fileno()
+    sys.stdout = os.fdopen(os.dup(descriptor), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), descriptor)
