@@ -1,7 +1,7 @@
 """A trained model, as `sut.load` returns it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from os import PathLike
 from typing import Any, NamedTuple, Self
@@ -16,6 +16,7 @@ from sut.errors import UserError
 from sut.inference.answering import Answerer, Answers
 from sut.inference.cost import count_macs, macs_by_component, without_halting, without_sparsity
 from sut.inference.likelihood import Scorer
+from sut.inference.tracing import Trace, Traced, Tracer
 from sut.model import PADDING, Transformer
 from sut.model.weights import Weights, blueprint, weights_of, with_weights
 from sut.parallel import Layout
@@ -33,6 +34,22 @@ class Prediction(NamedTuple):
 class Evaluation(NamedTuple):
     scores: dict[str, Any]  # A split with no examples has None for each mean.
     outputs: list[str]
+
+
+class Split(NamedTuple):
+    """The examples taken from a held-out split, read and encoded once."""
+
+    name: str
+    size: int  # Of the whole split.
+    inputs: list[str]
+    references: list[str]
+    ids: list[list[int]]  # Empty for a blank input.
+
+
+def check_threshold(threshold: float) -> float:
+    if not 0 < threshold <= 1:
+        raise UserError(f"{threshold} is no threshold. Give one above 0 and up to 1, such as 0.9.")
+    return float(threshold)
 
 
 class TrainedModel:
@@ -66,8 +83,15 @@ class TrainedModel:
 
     def explain(self, lines: Sequence[str], first_line: int = 1) -> list[Prediction]:
         """`predict`, with the depth of each token. Errors count lines from `first_line`."""
-        predictions, _ = self._answer(self._encode_inputs(lines, "", first_line))
-        return predictions
+        ids = self.encode(lines, first_line=first_line)
+        return self._predictions(ids, self.answer(ids))
+
+    def trace(
+        self, lines: Sequence[str], threshold: float | None = None, first_line: int = 1
+    ) -> list[Trace]:
+        """`predict`, with each token's remaining mass, experts and gates at each step."""
+        ids = self.encode(lines, first_line=first_line)
+        return self.trace_answers(lines, ids, self.answer(ids, threshold), threshold).traces
 
     def score(self, sources: Sequence[str], targets: Sequence[str]) -> list[float]:
         """The natural logarithm of the probability of each target, given its source."""
@@ -80,43 +104,76 @@ class TrainedModel:
         found = self._scorer(self.weights, examples, self.config.model.threshold)
         return found.log_probability.tolist()
 
-    def evaluate(self, splits: Sequence[str] = ()) -> dict[str, Evaluation]:
+    def evaluate(
+        self, splits: Sequence[str] = (), limit: int | None = None
+    ) -> dict[str, Evaluation]:
         """The named splits, or all of them. All are read before any is run."""
-        held = {}
-        for split in choose_splits(self.task, splits):
-            inputs, references, origin = self.task.held_out(split)
-            held[split] = (self._encode_inputs(inputs, origin, 1), references)
-        return {split: self._evaluate(*lines) for split, lines in held.items()}
+        return {
+            name: self.score_answers(split, list(self.answer(split.ids)))
+            for name, split in self.read_splits(splits, limit).items()
+        }
 
-    @cached_property
-    def _scorer(self) -> Scorer:
-        return Scorer(self.config, self.task.symbols, self.layout)
+    # The stages of the methods above, for callers that repeat or share one.
 
-    def _encode_inputs(self, lines: Sequence[str], origin: str, first_line: int) -> list[list[int]]:
+    def read_splits(self, names: Sequence[str] = (), limit: int | None = None) -> dict[str, Split]:
+        """At most `limit` examples of each, evenly spaced."""
+        if limit is not None and limit < 1:
+            raise UserError(f"a limit of {limit} leaves no examples. Give 1 or more.")
+        splits = {}
+        for name in choose_splits(self.task, names):
+            inputs, references, origin = self.task.held_out(name)
+            size, ids = len(inputs), self.encode(inputs, origin)
+            count = min(size, limit or size)
+            kept = [number * size // count for number in range(count)]
+            splits[name] = Split(
+                name,
+                size,
+                [inputs[place] for place in kept],
+                [references[place] for place in kept],
+                [ids[place] for place in kept],
+            )
+        return splits
+
+    def encode(
+        self, lines: Sequence[str], origin: str = "", first_line: int = 1
+    ) -> list[list[int]]:
         def encode(line: str) -> list[int]:
             return self.task.encode(line) if line.strip() else []
 
         return encode_lines(encode, lines, origin, first_line)
 
-    def _answer(self, inputs: list[list[int]]) -> tuple[list[Prediction], list[Answers]]:
-        places = [place for place, ids in enumerate(inputs) if ids]
-        sources = Sequences.of([inputs[place] for place in places])
-        predictions = [Prediction("", [], [], None) for _ in inputs]
-        batches = list(self._answerer(self.weights, sources, self.config.model.threshold))
-        for batch in batches:
-            for row, member in enumerate(batch.members):
-                ids, answer = inputs[places[member]], batch.tokens[row]
-                predictions[places[member]] = Prediction(
-                    self.task.decode(answer[answer != PADDING].tolist()),
-                    self.task.spell(ids),
-                    batch.depths["encoder"][row, : len(ids)].tolist(),
-                    float(batch.log_probability[row]),
-                )
-        return predictions, batches
+    def answer(self, ids: list[list[int]], threshold: float | None = None) -> Iterator[Answers]:
+        """Each batch is run when it is asked for. Blank inputs are in none."""
+        places = np.flatnonzero([len(source) for source in ids])
+        sources = Sequences.of([ids[place] for place in places])
+        for batch in self._answerer(self.weights, sources, self._threshold(threshold)):
+            yield batch._replace(members=places[batch.members])
 
-    def _evaluate(self, inputs: list[list[int]], references: list[str]) -> Evaluation:
+    def trace_answers(
+        self,
+        lines: Sequence[str],
+        ids: list[list[int]],
+        batches: Iterable[Answers],
+        threshold: float | None = None,
+    ) -> Traced:
+        threshold = self._threshold(threshold)
+        answers = {
+            place: tokens[tokens != PADDING].tolist()
+            for batch in batches
+            for place, tokens in zip(batch.members, batch.tokens, strict=True)
+        }
+        sources = Sequences.of([ids[place] for place in answers])
+        examples = Examples(sources, Sequences.of(list(answers.values())))
+        found, usage = self._tracer(self.weights, examples, threshold)
+        traces = [Trace(line, "", threshold, {}) for line in lines]
+        for (place, answer), stacks in zip(answers.items(), found, strict=True):
+            traces[place] = Trace(lines[place], self.task.decode(answer), threshold, stacks)
+        return Traced(traces, usage)
+
+    def score_answers(self, split: Split, batches: Sequence[Answers]) -> Evaluation:
         config, symbols = self.config.model, self.task.symbols
-        predictions, batches = self._answer(inputs)
+        inputs, references = split.ids, split.references
+        predictions = self._predictions(inputs, batches)
         outputs = [prediction.output for prediction in predictions]
         depths = [depth for batch in batches for depth in batch.depths.values()]
         steps = sum(int(depth.sum()) for depth in depths)
@@ -137,3 +194,27 @@ class TrainedModel:
             "seconds": sum(batch.seconds for batch in batches),
         }
         return Evaluation(scores, outputs)
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(self.config, self.task.symbols, self.layout)
+
+    @cached_property
+    def _tracer(self) -> Tracer:
+        return Tracer(self.config, self.task, self.layout)
+
+    def _threshold(self, given: float | None) -> float:
+        return self.config.model.threshold if given is None else check_threshold(given)
+
+    def _predictions(self, inputs: list[list[int]], batches: Iterable[Answers]) -> list[Prediction]:
+        predictions = [Prediction("", [], [], None) for _ in inputs]
+        for batch in batches:
+            for row, place in enumerate(batch.members):
+                ids, answer = inputs[place], batch.tokens[row]
+                predictions[place] = Prediction(
+                    self.task.decode(answer[answer != PADDING].tolist()),
+                    self.task.spell(ids),
+                    batch.depths["encoder"][row, : len(ids)].tolist(),
+                    float(batch.log_probability[row]),
+                )
+        return predictions

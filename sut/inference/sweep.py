@@ -1,0 +1,153 @@
+"""Quality, MACs and time across halting thresholds, and choosing one of them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sut.defaults import THRESHOLDS
+from sut.errors import UserError
+from sut.inference.answering import Answers
+from sut.inference.trained import Split, TrainedModel, check_threshold
+
+# A pass shorter than this is repeated until the slowest threshold has run for as long.
+LEAST_SECONDS = 2
+MOST_PASSES = 7
+_SECONDS_BETWEEN_NOTES = 20
+_ONE_POINT = {"accuracy": 0.01, "bleu": 1.0}
+_ROUNDING = 1e-9
+
+# The scores of `sut eval` at one threshold, and what that threshold saves.
+Point = dict[str, Any]
+Progress = Callable[[str], None]
+
+
+class Sweep(NamedTuple):
+    metric: str
+    splits: dict[str, list[Point]]  # By rising threshold, ending with 1.
+    sizes: dict[str, int]  # Of the whole splits.
+    chosen: float | None  # None without a goal, or if no threshold is within the budget.
+
+
+def sweep(
+    model: TrainedModel,
+    thresholds: Sequence[float] = THRESHOLDS,
+    splits: Sequence[str] = (),
+    limit: int | None = None,
+    *,
+    max_loss: float | None = None,
+    budget: float | None = None,
+    progress: Progress = lambda message: None,
+) -> Sweep:
+    """Try each threshold on `splits`, or on `valid`.
+
+    Given `max_loss` or `budget`, choose a threshold on `valid` alone, and run `splits` only at it.
+    """
+    thresholds = sorted({*map(check_threshold, thresholds), 1.0})
+    if not model.config.model.halting:
+        raise UserError("this model has model.halting=false, so no threshold. Use `sut eval`.")
+    _check_goal(max_loss, budget)
+    choosing = max_loss is not None or budget is not None
+    held = model.read_splits(["valid", *splits] if choosing or not splits else splits, limit)
+    for split in held.values():
+        if not any(split.ids):
+            raise UserError(f"the {split.name} split has no examples. Choose another --split.")
+
+    found, chosen = {}, None
+    for name, split in held.items():
+        found[name] = sweep_split(model, split, thresholds, progress)
+        if choosing and name == "valid":
+            chosen = choose_threshold(found[name], model.task.metric, max_loss, budget)
+            if chosen is None:
+                break
+            thresholds = sorted({chosen, 1.0})
+    return Sweep(model.task.metric, found, {name: held[name].size for name in found}, chosen)
+
+
+def sweep_split(
+    model: TrainedModel, split: Split, thresholds: Sequence[float], progress: Progress
+) -> list[Point]:
+    """The last threshold must be 1, against which the others are measured."""
+    progress(f"sweeping {len(thresholds)} thresholds on {split.name}")
+    scored = [
+        model.score_answers(split, answers).scores
+        for answers in _timed_answers(model, split, thresholds, progress)
+    ]
+    return [
+        {
+            "threshold": threshold,
+            **scores,
+            "steps_skipped": 1 - scores["mean_depth"] / model.config.model.steps,
+            "macs_saved": 1 - scores["macs"] / scored[-1]["macs"],
+            "time_saved": 1 - scores["seconds"] / scored[-1]["seconds"],
+            **savings(scores),
+        }
+        for threshold, scores in zip(thresholds, scored, strict=True)
+    ]
+
+
+def savings(scores: Mapping[str, Any]) -> dict[str, float]:
+    """Shares of what every expert at every step would cost. The rest is what was computed."""
+    dense, sparse = scores["macs_without_sparsity"], scores["macs_without_halting"]
+    return {
+        "saved_by_sparsity": (dense - sparse) / dense,
+        "saved_by_halting": (sparse - scores["macs"]) / dense,
+    }
+
+
+def choose_threshold(
+    points: Sequence[Point], metric: str, max_loss: float | None, budget: float | None
+) -> float | None:
+    """The cheapest within `max_loss` points of threshold 1, or the best within `budget`."""
+    full = points[-1]
+    if max_loss is not None:
+        least = full[metric] - max_loss * _ONE_POINT[metric] - _ROUNDING
+        good = [point for point in points if point[metric] >= least]
+        return min(good, key=lambda point: (point["macs"], -point[metric]))["threshold"]
+    cheap = [point for point in points if point["macs"] / full["macs"] <= budget]
+    if not cheap:
+        return None
+    return max(cheap, key=lambda point: (point[metric], -point["macs"]))["threshold"]
+
+
+def _check_goal(max_loss: float | None, budget: float | None) -> None:
+    if max_loss is not None and budget is not None:
+        raise UserError("a tolerated loss and a budget would each choose. Give only one.")
+    if max_loss is not None and not max_loss >= 0:
+        raise UserError(f"a loss of {max_loss} cannot be met. Give 0 or more points, such as 0.5.")
+    if budget is not None and not 0 < budget <= 1:
+        raise UserError(
+            f"a budget of {budget} is no share of the MACs. Give one up to 1, such as 0.6."
+        )
+
+
+def _timed_answers(
+    model: TrainedModel, split: Split, thresholds: Sequence[float], progress: Progress
+) -> list[list[Answers]]:
+    """By threshold and batch, each batch with the median of its times."""
+
+    def one_pass() -> list[tuple[Answers, ...]]:
+        batches, done, noted = [], 0, monotonic()
+        # A batch takes every threshold in turn, so a change in the machine's speed hits all alike.
+        for batch in zip(*(model.answer(split.ids, t) for t in thresholds), strict=True):
+            batches.append(batch)
+            done += len(batch[0].members)
+            if monotonic() - noted > _SECONDS_BETWEEN_NOTES:
+                progress(f"{done:,} of {len(split.ids):,} done")
+                noted = monotonic()
+        return batches
+
+    def times(batches: list[tuple[Answers, ...]]) -> list[list[float]]:
+        return [[answers.seconds for answers in batch] for batch in batches]
+
+    first = one_pass()
+    passes = math.ceil(LEAST_SECONDS / np.sum(times(first), axis=0).max())
+    passes = min(passes | 1, MOST_PASSES)  # An odd number, whose median ignores one slow pass.
+    seconds = [times(first), *(times(one_pass()) for _ in range(passes - 1))]
+    medians = np.median(seconds, axis=0).tolist()
+    return [
+        [batch[n]._replace(seconds=median[n]) for batch, median in zip(first, medians, strict=True)]
+        for n in range(len(thresholds))
+    ]
