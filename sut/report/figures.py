@@ -1,0 +1,157 @@
+"""Which figures a report has, and turning each into a PDF, SVG or PNG."""
+
+import io
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from sut.inference.tracing import Trace
+from sut.printable import printable
+from sut.report import plots
+from sut.report.statistics import PARTICULAR_TOKENS
+from sut.report.study import Findings, RunNumbers
+from sut.report.style import LITERAL, SETTINGS, percentages, router_title
+
+# Sizes are in inches.
+_SIZE = (4.2, 3.0)
+_CELL_WIDTH, _CELL_HEIGHT, _LETTER_WIDTH = 0.27, 0.2, 0.075
+_MOST_TOKENS_ACROSS = 32
+_NO_DATE = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
+
+
+class Picture:
+    """A figure, drawn when it is asked for. A notebook shows it inline."""
+
+    def __init__(self, draw: Callable[[Figure], Any], size: tuple[float, float] = _SIZE) -> None:
+        self._draw, self._size = draw, size
+
+    def render(self, file_format: str) -> bytes:
+        file = io.BytesIO()
+        with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():
+            if file_format == "svg":  # Its reader has fonts of their own.
+                warnings.filterwarnings("ignore", "Glyph .* missing from")
+            figure = Figure(self._size, layout="constrained")
+            self._draw(figure)
+            figure.savefig(file, format=file_format, metadata=_NO_DATE.get(file_format))
+        return file.getvalue()
+
+    def _repr_svg_(self) -> str:
+        return self.render("svg").decode()
+
+
+class Chart(NamedTuple):
+    section: str
+    picture: Picture
+    title: str
+
+
+def show(trace: Trace) -> Picture:
+    """The halting maps of one trace, folded into rows when it is long."""
+    if not trace.stacks:
+        raise ValueError("a blank input has no halting map")
+    longest = max(len(part.tokens) for part in trace.stacks.values())
+    across = -(-longest // -(-longest // _MOST_TOKENS_ACROSS))
+    rows = [
+        (stack, slice(start, start + across))
+        for stack, part in trace.stacks.items()
+        for start in range(0, len(part.tokens), across)
+    ]
+
+    def draw(figure: Figure) -> None:
+        axes = figure.subplots(len(rows), squeeze=False)[:, 0]
+        for ax, (stack, tokens) in zip(axes, rows, strict=True):
+            mesh = plots.plot_halting_map(ax, trace, stack, tokens)
+            ax.set_xlim(-0.5, across - 0.5)
+            ax.xaxis.label.set_visible(tokens.start == 0)
+        size: dict[str, Any] = {"aspect": 12, "shrink": 1 / len(rows), "pad": 0.02}
+        figure.colorbar(mesh, ax=list(axes), label="remaining mass", ticks=[0, 0.5, 1], **size)
+
+    steps = len(trace.stacks["encoder"].remaining)
+    labels = sum(_width(trace.stacks[stack].tokens[tokens]) for stack, tokens in rows)
+    height = len(rows) * (max(steps * _CELL_HEIGHT, 1) + 0.35) + labels
+    return Picture(draw, (across * _CELL_WIDTH + 1.4, height))
+
+
+def page_charts(runs: plots.Runs) -> dict[str, Chart]:
+    """By file name."""
+    charts = dict(_comparisons(runs))
+    for number, run in enumerate(runs):
+        for router in run["routers"]:
+            for by in ("step", "difficulty"):
+                charts[_file_name(runs, number, f"load-by-{by}", router)] = Chart(
+                    f"{number}/{router}",
+                    Picture(partial(_draw_load, run=run, router=router, by=by), (4.2, 2.6)),
+                    f"Load by {'step' if by == 'step' else run['difficulty']}",
+                )
+    return charts
+
+
+def paper_pictures(findings: Sequence[Findings]) -> dict[str, Picture]:
+    """The page's charts, and the maps and tables that it shows as HTML."""
+    runs = [found.numbers for found in findings]
+    pictures = {name: chart.picture for name, chart in page_charts(runs).items()}
+    for number, (run, _, traces) in enumerate(findings):
+        for count, trace in enumerate(traces, start=1):
+            pictures[_file_name(runs, number, "halting-map", str(count))] = show(trace)
+        for router in run["routers"]:
+            pictures[_file_name(runs, number, "tokens", router)] = _token_table(run, router)
+    return pictures
+
+
+def _comparisons(runs: plots.Runs) -> Iterator[tuple[str, Chart]]:
+    def chart(section: str, title: str, plot: Callable[..., None], *options: str) -> Chart:
+        return Chart(section, Picture(lambda f: plot(f.subplots(), runs, *options)), title)
+
+    if any(run["halting"] for run in runs):
+        title = f"Depth by {runs[0]['difficulty']}"
+        yield "depth-by-difficulty", chart("depth", title, plots.plot_depth_by_difficulty)
+        title = "Depth by token type"
+        yield "depth-by-token-type", chart("depth", title, plots.plot_depth_by_token_type)
+        yield "live-share", chart("depth", "Tokens live at each step", plots.plot_live_share)
+        for saving, word in (("macs", "MACs"), ("time", "time")):
+            title = f"Quality against {word} saved"
+            yield f"trade-off-{saving}", chart("trade-off", title, plots.plot_trade_off, saving)
+    if any(run["halting"] or run["routers"] for run in runs):
+        size = (_SIZE[0], 1 + 0.45 * len(runs))
+        picture = Picture(lambda figure: plots.plot_savings(figure.subplots(), runs), size)
+        yield "savings", Chart("cost", picture, "Sparsity and halting")
+    if any(len(plots.splits_by_operators(run)) > 1 for run in runs):
+        yield "scores", chart("scores", "Accuracy by operator count", plots.plot_scores)
+    for curve, label in plots.CURVES.items():
+        idle = curve == "mean_depth" and not any(run["halting"] for run in runs)
+        if not idle and any(any(run["training"].get(curve, {}).get("values", ())) for run in runs):
+            title = label[0].upper() + label[1:].partition(" (")[0]
+            name = f"training-{curve.replace('_', '-')}"
+            yield name, chart("training", title, plots.plot_training, curve)
+
+
+def _draw_load(figure: Figure, run: RunNumbers, router: str, by: Any) -> None:
+    ax = figure.subplots()
+    mesh = plots.plot_expert_load(ax, run, router, by)
+    figure.colorbar(mesh, label="share of choices", format=percentages())
+
+
+def _token_table(run: RunNumbers, router: str) -> Picture:
+    experts = run["routers"][router]["particular_tokens"]
+    column = max(1.5 * _width([entry["token"] for tokens in experts for entry in tokens]), 1.2)
+
+    def draw(figure: Figure) -> None:
+        ax = figure.subplots()
+        plots.plot_particular_tokens(ax, run, router)
+        ax.set_title(f"{printable(run['name'])}: {router_title(router)}", **LITERAL)
+
+    return Picture(draw, (PARTICULAR_TOKENS * column + 0.6, 0.24 * len(experts) + 0.9))
+
+
+def _width(tokens: Sequence[str]) -> float:
+    return _LETTER_WIDTH * max((len(printable(token)) for token in tokens), default=0)
+
+
+def _file_name(runs: plots.Runs, number: int, kind: str, detail: str) -> str:
+    """A run goes by its number, because its name could be any text."""
+    name = f"{kind}-{detail}".replace("/", "-").replace("_", "-")
+    return f"run{number + 1}-{name}" if len(runs) > 1 else name
