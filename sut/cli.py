@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from sut import __version__
+from sut.defaults import FIGURE_FORMATS, REPORT_EXAMPLES, REPORT_LIMIT, THRESHOLDS
 from sut.errors import DivergedError, StoppedError, UserError
 
 SIGNAL_STATUS = 128  # Shells report a signal as this plus its number.
@@ -94,13 +95,7 @@ def _build_parser() -> argparse.ArgumentParser:
     evaluate = add(
         "eval", "evaluate", "run", "Print each split's score, with depth, MACs and time."
     )
-    evaluate.add_argument(
-        "--split",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="only this split; can be repeated",
-    )
+    _add_data_options(evaluate, "all")
     hypotheses = evaluate.add_mutually_exclusive_group()
     hypotheses.add_argument(
         "--write-hypotheses", type=Path, metavar="FILE", help="write the outputs for one --split"
@@ -113,7 +108,16 @@ def _build_parser() -> argparse.ArgumentParser:
     )
     for command in (train, evaluate):
         _add_cluster_options(command)
-    add("predict", "predict", "run", "Answer each line of stdin. A logic input is lhs TAB rhs.")
+    predict = add(
+        "predict", "predict", "run", "Answer each line of stdin. A logic input is lhs TAB rhs."
+    )
+    predict.add_argument("--depths", action="store_true", help="shade each token by its depth")
+    _add_sweep_options(
+        add("sweep", "sweep", "run", "Print quality, MACs and time across halting thresholds.")
+    )
+    _add_report_options(
+        add("report", "report", "run", "Write a page of halting maps, trade-offs and experts.")
+    )
     add("score", "score", "run", "Print the log-probability of each target.", "sources", "targets")
     export = add("export", "export", "run", "Write the weights, config and vocabulary alone.")
     export.add_argument("--out", required=True, metavar="DIR", help="a new folder")
@@ -139,6 +143,87 @@ def _build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _add_data_options(
+    command: argparse.ArgumentParser, splits: str, limit: int | None = None
+) -> None:
+    command.add_argument(
+        "--split",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help=f"use this split; can be repeated (default: {splits})",
+    )
+    command.add_argument(
+        "--limit",
+        type=_count,
+        default=limit,
+        metavar="N",
+        help=f"take at most N evenly spaced examples of each split (default: {limit or 'all'})",
+    )
+
+
+def _add_thresholds(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--thresholds",
+        type=_numbers,
+        default=THRESHOLDS,
+        metavar="A,B,...",
+        help="1 is always added (default: 0.1 to 0.9 in tenths, 0.99, 0.999)",
+    )
+
+
+def _add_sweep_options(command: argparse.ArgumentParser) -> None:
+    _add_data_options(command, "valid")
+    _add_thresholds(command)
+    goal = command.add_argument_group(
+        "choosing a threshold", "The choice is made on valid. Each --split is then run at it."
+    ).add_mutually_exclusive_group()
+    goal.add_argument(
+        "--max-loss",
+        type=float,
+        metavar="POINTS",
+        help="the cheapest that loses at most this much accuracy (in percent) or BLEU",
+    )
+    goal.add_argument(
+        "--budget",
+        type=float,
+        metavar="SHARE",
+        help="the best that needs at most this share of the MACs of threshold 1, such as 0.6",
+    )
+
+
+def _add_report_options(command: argparse.ArgumentParser) -> None:
+    command.epilog = "To compare several runs, name them all: sut report RUN RUN..."
+    command.add_argument(
+        "--out", type=Path, default="report.html", metavar="FILE", help="(default: report.html)"
+    )
+    command.add_argument(
+        "--figures", type=Path, metavar="DIR", help="also write each figure, and numbers.json"
+    )
+    command.add_argument(
+        "--format",
+        action="append",
+        choices=FIGURE_FORMATS,
+        help="of --figures; can be repeated (default: pdf)",
+    )
+    command.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="also map this input of your own; can be repeated",
+    )
+    command.add_argument(
+        "--examples",
+        type=_count,
+        default=REPORT_EXAMPLES,
+        metavar="N",
+        help=f"the most that the page lets you browse (default: {REPORT_EXAMPLES})",
+    )
+    _add_data_options(command, "all; the first gives the trade-off", REPORT_LIMIT)
+    _add_thresholds(command)
+
+
 def _add_cluster_options(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("several hosts", "Start the command once on each.")
     find = group.add_mutually_exclusive_group()
@@ -161,6 +246,13 @@ def _count(text: str, least: int = 1) -> int:
     if not text.isdecimal() or not least <= int(text) <= 100_000:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to 100000")
     return int(text)
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not numbers, as in 0.5,0.9") from None
 
 
 def _address(text: str) -> str:

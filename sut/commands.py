@@ -14,9 +14,12 @@ from sut.compile_cache import keep_compiled_programs
 from sut.config_files import load_config
 from sut.data.parallel import ParallelFiles
 from sut.data.text import read_lines, stream_lines, write_lines
-from sut.errors import LineError, UserError
+from sut.errors import LineError, UserError, quote
+from sut.inference import sweep as sweeping
 from sut.inference.trained import Evaluation, TrainedModel
 from sut.parallel import hosts
+from sut.printable import printable
+from sut.shading import print_depths
 from sut.storage.export_folder import ExportFolder
 from sut.storage.models import open_folder
 from sut.storage.run_folder import RunFolder
@@ -46,24 +49,32 @@ def train(arguments: Namespace) -> None:
 def evaluate(arguments: Namespace) -> None:
     if (arguments.hypotheses or arguments.write_hypotheses) and len(arguments.split) != 1:
         raise UserError("a file of hypotheses is for one split. Name it, as in `--split test`.")
+    if arguments.hypotheses and arguments.limit:
+        raise UserError("--hypotheses scores the whole split. Leave out --limit.")
     if arguments.hypotheses:
         _score_hypotheses(arguments)
         return
     model = TrainedModel.open(arguments.run, arguments.overrides)
     if path := hosts.is_leader() and arguments.write_hypotheses:
         write_lines(path, [], mode="a")  # Fail before the slow part, and lose nothing yet.
-    found = _score_splits(model, arguments.split, arguments.json)
+    found = _score_splits(model, arguments.split, arguments.json, arguments.limit)
     if path:
         write_lines(path, found[arguments.split[0]].outputs)
 
 
 def predict(arguments: Namespace) -> None:
+    if arguments.depths and arguments.json:
+        raise UserError("--json already gives the depths. Leave out --depths.")
     model = TrainedModel.open(arguments.run, arguments.overrides)
     cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")  # As its input, in any locale.
 
     def answer(lines: list[str], first_line: int) -> None:
-        for prediction in model.explain(lines, first_line):
-            print(json.dumps(prediction._asdict()) if arguments.json else prediction.output)
+        if arguments.depths:
+            for trace in model.trace(lines, first_line=first_line):
+                print_depths(trace)
+        else:
+            for prediction in model.explain(lines, first_line):
+                print(json.dumps(prediction._asdict()) if arguments.json else prediction.output)
         sys.stdout.flush()
 
     for first_line, lines in stream_lines(cast(BufferedIOBase, sys.stdin.buffer)):
@@ -72,6 +83,61 @@ def predict(arguments: Namespace) -> None:
         except LineError as error:
             answer(lines[: error.line - first_line], first_line)
             raise
+
+
+def sweep(arguments: Namespace) -> None:
+    model = TrainedModel.open(arguments.run, arguments.overrides)
+    found = sweeping.sweep(
+        model,
+        arguments.thresholds,
+        arguments.split,
+        arguments.limit,
+        max_loss=arguments.max_loss,
+        budget=arguments.budget,
+        progress=_say,
+    )
+    if arguments.json:
+        print(json.dumps({"updates": model.updates, **found._asdict()}))
+    else:
+        tables.print_sweep(found)
+    if arguments.budget and found.chosen is None:
+        least = 1 - max(point["macs_saved"] for point in found.splits["valid"])
+        raise UserError(
+            f"no threshold is within a budget of {arguments.budget:g}: the cheapest needs "
+            f"{least:.3f}. Raise --budget, or give lower --thresholds."
+        )
+
+
+def report(arguments: Namespace) -> None:
+    from sut.report.report import Report, check_writable  # Matplotlib is slow to import.
+
+    if arguments.out.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out {quote(str(arguments.out))} is for a page. End it with .html.")
+    if arguments.format and not arguments.figures:
+        raise UserError("--format is for figures. Add --figures DIR.")
+    check_writable(arguments.out)
+    if arguments.figures:
+        check_writable(arguments.figures / "numbers.json")
+    # The folders of a grid search often have names like lr=0.1.
+    more = [word for word in arguments.overrides if "=" not in word or Path(word).is_dir()]
+    made = Report.of(
+        arguments.run,
+        *more,
+        overrides=[word for word in arguments.overrides if word not in more],
+        splits=arguments.split,
+        limit=arguments.limit,
+        thresholds=arguments.thresholds,
+        examples=arguments.examples,
+        inputs=arguments.input,
+        progress=_say,
+    )
+    _say("drawing")
+    made.write_page(arguments.out)
+    written = f"wrote {arguments.out} ({arguments.out.stat().st_size / 1e6:.1f} MB)"
+    if arguments.figures:
+        files = made.write_figures(arguments.figures, arguments.format or ["pdf"])
+        written += f" and {len(files)} files in {arguments.figures}"
+    print(json.dumps({"runs": made.runs}) if arguments.json else printable(written))
 
 
 def info(arguments: Namespace) -> None:
@@ -110,11 +176,11 @@ def prepare(arguments: Namespace) -> None:
 
 
 def _score_splits(
-    model: TrainedModel, names: Sequence[str], as_json: bool
+    model: TrainedModel, names: Sequence[str], as_json: bool, limit: int | None = None
 ) -> dict[str, Evaluation]:
     if hosts.is_leader():
         print(f"scoring {_origin(model)}", file=sys.stderr)
-    found = model.evaluate(names)
+    found = model.evaluate(names, limit)
     splits = {name: evaluation.scores for name, evaluation in found.items()}
     _print_scores({"updates": model.updates, "splits": splits}, model.task, as_json)
     return found
@@ -145,6 +211,10 @@ def _print_scores(report: dict[str, Any], task: Task, as_json: bool) -> None:
         print(json.dumps(report))
     else:
         tables.print_scores(report["splits"], task.test_splits)
+
+
+def _say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
 
 
 def _origin(model: TrainedModel) -> str:

@@ -7,6 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from sut.inference.sweep import Sweep
+
 # Each score's heading and format.
 _COLUMNS = {
     "examples": ("examples", "{}"),
@@ -18,6 +20,13 @@ _COLUMNS = {
     "macs_each": ("MACs each", "{:.1f}M"),
     "saved": ("saved", "{:.0%}"),
     "seconds": ("seconds", "{:.2f}"),
+}
+_SAVINGS = {
+    "steps_skipped": "steps\nskipped",
+    "macs_saved": "MACs\nsaved",
+    "time_saved": "time\nsaved",
+    "saved_by_sparsity": "by\nsparsity*",
+    "saved_by_halting": "by\nhalting*",
 }
 
 
@@ -55,6 +64,27 @@ def _with_savings(scores: Mapping[str, Any]) -> Mapping[str, Any]:
         return scores
     saved = 1 - scores["macs"] / scores["macs_without_halting"]
     return {**scores, "macs_each": scores["macs"] / scores["examples"] / 1e6, "saved": saved}
+
+
+def print_sweep(sweep: Sweep) -> None:
+    scores = {key: _COLUMNS[key] for key in (sweep.metric, "mean_depth", "seconds")}
+    for name, points in sweep.splits.items():
+        examples, size = points[0]["examples"], sweep.sizes[name]
+        print(f"{name}, {examples:,}{f' of {size:,}' * (examples < size)} examples")
+        rows = (
+            [
+                f"{point['threshold']:g}{' <' * (point['threshold'] == sweep.chosen)}",
+                *(form.format(point[key]) for key, (_, form) in scores.items()),
+                *(f"{point[key]:z.0%}" for key in _SAVINGS),
+            ]
+            for point in points
+        )
+        print_table(["threshold", *(h for h, _ in scores.values()), *_SAVINGS.values()], rows)
+        print()
+    print("Steps, MACs and time are saved against threshold 1.")
+    print("* MACs saved, as shares of running every expert at every step.")
+    if sweep.chosen is not None:
+        print(f"Chosen on valid: model.threshold={sweep.chosen:g}")
 
 
 def describe_data(report: Mapping[str, Any]) -> str:
