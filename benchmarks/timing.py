@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 import time
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
@@ -11,6 +12,8 @@ import jax
 import numpy as np
 
 SHORTEST_SAMPLE_SECONDS = 0.02
+FEWEST_ROUNDS = 3
+Times = dict[str, dict[str, float]]
 
 
 class Case(NamedTuple):
@@ -18,30 +21,77 @@ class Case(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-def time_cases(cases: Mapping[str, Case], repeats: int) -> dict[str, dict[str, float]]:
-    """Each round runs every case once, so that a busy machine slows them all alike."""
-    programs, results, calls = {}, {}, {}
-    for name, (function, arguments) in cases.items():
-        start = time.perf_counter()
-        programs[name] = program = jax.jit(function).lower(*arguments).compile()
-        results[name] = {"compile_seconds": time.perf_counter() - start}
-        _seconds_per_call(program, arguments, 1)
-        # An accelerator's short programs are run in bursts, to time it and not the wait for it.
-        calls[name] = max(
-            1, int(SHORTEST_SAMPLE_SECONDS / _seconds_per_call(program, arguments, 1))
-        )
-    rounds = [
-        [
-            _seconds_per_call(programs[name], case.arguments, calls[name])
-            for name, case in cases.items()
-        ]
-        for _ in range(repeats)
-    ]
-    for name, quartiles in zip(
-        cases, 1e3 * np.percentile(rounds, [25, 50, 75], axis=0).T, strict=True
-    ):
-        results[name] |= dict(zip(("q1_ms", "median_ms", "q3_ms"), quartiles.tolist(), strict=True))
-    return results
+class Compiled(NamedTuple):
+    program: jax.stages.Compiled
+    seconds: float
+
+
+class Timer:
+    """Compiles each function once for each shape of its arguments."""
+
+    def __init__(self, repeats: int) -> None:
+        self.repeats = repeats
+        self.times: Times = {}  # Of every case so far.
+        self._samples: dict[str, list[float]] = {}
+        self._programs: dict[Any, Compiled] = {}
+
+    def compiled(self, case: Case) -> Compiled:
+        leaves, structure = jax.tree.flatten(case.arguments)
+        key = (case.function, structure, tuple(map(jax.typeof, leaves)))
+        if key not in self._programs:
+            start = time.perf_counter()
+            program = jax.jit(case.function).lower(*case.arguments).compile()
+            self._programs[key] = Compiled(program, time.perf_counter() - start)
+        return self._programs[key]
+
+    def call(self, case: Case) -> Any:
+        return self.compiled(case).program(*case.arguments)
+
+    def compare(self, cases: Mapping[str, Case], seconds: float) -> None:
+        """Each round runs every case once, so that a busy machine slows them all alike.
+
+        There are `repeats` rounds, or fewer, down to three, if they take over `seconds`.
+        """
+        print(f"timing {', '.join(cases)}", file=sys.stderr)
+        runs = {name: (self.compiled(case).program, case.arguments) for name, case in cases.items()}
+        calls = {name: _warm_up(*run) for name, run in runs.items()}
+        samples: dict[str, list[float]] = {name: [] for name in cases}
+        deadline = time.perf_counter() + seconds
+        for done in range(self.repeats):
+            if done >= FEWEST_ROUNDS and time.perf_counter() > deadline:
+                break
+            for name, run in runs.items():
+                samples[name].append(_seconds_per_call(*run, calls[name]))
+        self._samples |= samples
+        for name, case in cases.items():
+            program, compile_seconds = self.compiled(case)
+            q1, median, q3 = (1e3 * np.percentile(samples[name], [25, 50, 75])).tolist()
+            self.times[name] = {
+                "median_ms": median,
+                "q1_ms": q1,
+                "q3_ms": q3,
+                "rounds": len(samples[name]),
+                "compile_seconds": compile_seconds,
+                "peak_memory_mb": peak_bytes(program) / 1e6,
+            }
+
+    def ratio(self, name: str, other: str) -> float:
+        """Of two cases' times: the median of their ratio in each round."""
+        return float(np.median(np.divide(self._samples[name], self._samples[other])))
+
+
+def peak_bytes(program: jax.stages.Compiled) -> int:
+    """The compiler's own plan: arguments, results and scratch space."""
+    usage: Any = program.memory_analysis()
+    return usage.argument_size_in_bytes + usage.output_size_in_bytes + usage.temp_size_in_bytes
+
+
+def _warm_up(program: jax.stages.Compiled, arguments: tuple[Any, ...]) -> int:
+    """How many calls make one sample. Short programs run in bursts, to time them and not waits."""
+    seconds = _seconds_per_call(program, arguments, 1)
+    if seconds < 1:
+        seconds = _seconds_per_call(program, arguments, 1)
+    return max(1, int(SHORTEST_SAMPLE_SECONDS / seconds))
 
 
 def _seconds_per_call(

@@ -2,7 +2,7 @@
 
 import jax
 
-from sut.data.cache import user_cache
+from sut.user_cache import user_cache
 
 LARGEST_BYTES = 2**31
 

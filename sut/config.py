@@ -78,7 +78,7 @@ class ModelConfig(Section):
     segment_embedding: bool = False
     attention: AttentionConfig = AttentionConfig()
     feed_forward: FeedForwardConfig = FeedForwardConfig()
-    kernels: Literal["auto", "tiled", "pallas", "megablox", "reference"] = "auto"
+    kernels: Literal["auto", "native", "tiled", "pallas", "megablox", "reference"] = "auto"
     dtype: Literal["float32", "bfloat16"] = "float32"
     remat: bool = False
 

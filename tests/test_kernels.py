@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sut.kernels import ExpertWeights, select_kernels, tpu_matmul
+from sut.kernels import Experts, ExpertWeights, Pairs, resolve_kernels, select_kernels, tpu_matmul
 from sut.kernels.gpu_matmul import Blocks, grouped_matmul
 from sut.kernels.grouped import Grouped, ragged_dot
 from sut.kernels.grouping import cut_into_tiles, most_tiles, sort_into_groups
@@ -32,6 +32,8 @@ BACK_ENDS = {
         Grouped, matmul=partial(tpu_matmul.grouped_matmul, interpret=PLATFORM != "tpu")
     ),
 }
+if resolve_kernels("auto") == "native":
+    BACK_ENDS["native"] = select_kernels("native")
 SPARSE = [name for name in BACK_ENDS if name != "reference"]
 
 
@@ -42,20 +44,21 @@ def everything(kernels, floats, mask, chosen):
         lambda x: x * floats["scale"][None] / jnp.linalg.norm(x + 1, axis=1, keepdims=True),
         floats["x"],
     )
-    pairs = live.map_experts(
-        lambda up, x: jnp.tanh(up(x)), [floats["up"]], chosen, x[:, :, None], summed=False
-    )
-    pairs = live.map_sequences(
-        lambda pairs, own: pairs * own[:, None, None], pairs, floats["by_sequence"]
-    )
-    return live.map_experts(
-        lambda down, x, gate: down(x, gate),
-        [floats["down"]],
-        chosen,
+    pairs = live.map_experts(Experts([floats["up"]]), chosen, Pairs(x[:, :, None]))
+    pairs = live.update_by_sequence(
+        lambda pairs, gates, own: jnp.tanh(pairs) * gates[..., None] * own[:, None, None],
         pairs,
         floats["gates"],
-        summed=True,
+        floats["by_sequence"],
     )
+    y = live.map_experts(Experts([floats["down"]]), chosen, Pairs(pairs, floats["gates"]))
+    both = Experts(
+        [floats["down"]._replace(kernel=floats["down"].kernel[:, :WIDTH]), floats["up"]],
+        lambda x, _: jnp.sin(x),
+    )
+    z = live.map_experts(both, chosen, Pairs(x[:, :, None], floats["gates"]))
+    z = live.project(z, floats["down"].kernel[1]) / 5
+    return live.update(lambda old, y, z: old * y + z, floats["old"], y, z)
 
 
 @cache
@@ -75,6 +78,7 @@ def random_case(seed, live_share=0.7):
 
     floats = {
         "x": normal(BATCH, LENGTH, WIDTH),
+        "old": normal(BATCH, LENGTH, WIDTH),
         "scale": normal(WIDTH),
         "by_sequence": normal(BATCH, HIDDEN),
         "gates": normal(BATCH, LENGTH, K),
@@ -122,7 +126,7 @@ def test_garbage_at_dead_tokens_reaches_nothing(name):
     floats = {**floats, "x": floats["x"].copy(), "gates": floats["gates"].copy()}
     floats["x"][~mask] = floats["gates"][~mask] = np.nan
     assert_same(both_passes(name)(floats, mask, *rest), expected)
-    assert not np.asarray(expected[0])[~mask].any()
+    np.testing.assert_array_equal(expected[0][~mask], floats["old"][~mask])
 
 
 @pytest.mark.parametrize("live_tokens", [0, 8, 24])
@@ -144,10 +148,7 @@ def test_the_gradient_takes_no_more_memory_with_more_experts():
     def scratch_bytes(experts):
         def loss(kernel, x, chosen):
             live = Tiled(jnp.ones((1, 4096), bool))
-            return (
-                live.map_experts(lambda f, x: f(x), [ExpertWeights(kernel)], chosen, x, summed=True)
-                ** 2
-            ).sum()
+            return (live.map_experts(Experts([ExpertWeights(kernel)]), chosen, Pairs(x)) ** 2).sum()
 
         shapes = [
             ((experts, 64, 64), "float32"),

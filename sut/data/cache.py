@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -12,12 +11,9 @@ from filelock import FileLock
 
 from sut.config import DataConfig
 from sut.errors import UserError
+from sut.user_cache import user_cache
 
 FORMAT_VERSION = 1
-
-
-def user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sut").expanduser()
 
 
 def cache_root(config: DataConfig) -> Path:

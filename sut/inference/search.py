@@ -1,6 +1,6 @@
 """Beam search. With a beam of 1 it is greedy."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from sut.config import DecodeConfig
 from sut.kernels import Kernels
 from sut.kernels.interface import select_rows
 from sut.model import PADDING, Transformer
-from sut.model.cached import CachedDecoder, KeysAndValues
+from sut.model.cached import Cache, CachedDecoder
 
 
 class Hypotheses(NamedTuple):
@@ -23,7 +23,7 @@ class _Search(NamedTuple):
     position: Int[Array, ""]
     last: Int[Array, "batch beam"]
     open: Hypotheses
-    cache: KeysAndValues
+    cache: Cache
     best: Hypotheses
     best_score: Float[Array, " batch"]
 
@@ -50,15 +50,13 @@ def beam_search(
     )
     encoded = model.encode(source, threshold=threshold, kernels=kernels)
     decoder = CachedDecoder(model.decoder, encoded, beam, kernels)
+    output_layer = model.output_layer()
 
     def penalised(log_probability: Array, length: Array) -> Array:
         return log_probability / length.astype(float) ** config.length_penalty
 
-    def likeliest(
-        states: Float[Array, "rows width"], must_end: Bool[Array, " rows"]
-    ) -> list[Array]:
-        # Without the barrier, XLA fuses the product into each reduction and runs it slowly.
-        log_p = jax.nn.log_softmax(jax.lax.optimization_barrier(model.logits(states)))
+    def likeliest(logits: Float[Array, "rows choices"], must_end: Bool[Array, " rows"]) -> Any:
+        log_p = jax.nn.log_softmax(logits)
         is_end = jnp.arange(len(allowed)) == end
         log_p = jnp.where(
             jnp.where(must_end[:, None], is_end[None], allowed[None]), log_p, -jnp.inf
@@ -70,9 +68,8 @@ def beam_search(
         x = model.embed(state.last.reshape(-1, 1), start=position)
         step = decoder.extend(x, is_open.reshape(-1, 1), position, state.cache, threshold)
         must_end = jnp.repeat(position + 1 >= limit, beam)[:, None]
-        log_p, options = decoder.kernels(is_open.reshape(-1, 1)).map(
-            likeliest, step.states, must_end
-        )
+        live = decoder.kernels(is_open.reshape(-1, 1))
+        log_p, options = live.map(likeliest, output_layer(step.states, live), must_end)
 
         totals = state.open.log_probability[..., None] + log_p.reshape(batch, beam, -1)
         total, choice = jax.lax.top_k(totals.reshape(batch, -1), beam)
@@ -84,16 +81,13 @@ def beam_search(
         scores = jnp.where(last == end, penalised(total, position + 1), -jnp.inf)
         finished = jax.tree.map(lambda x: _take(x, scores.argmax(1, keepdims=True))[:, 0], grown)
         better = scores.max(1) > state.best_score
-        best = jax.tree.map(lambda new, old: select_rows(better, new, old), finished, state.best)
+        best = select_rows(better, finished, state.best)
         best_score = jnp.maximum(scores.max(1), state.best_score)
 
         # A log-probability only falls, so a score can rise only by growing to the limit.
         hopeful = (last != end) & (penalised(total, limit[:, None]) > best_score[:, None])
         still_open = grown._replace(log_probability=jnp.where(hopeful, total, -jnp.inf))
-        cache = step.cache
-        if beam > 1:
-            rows = (parent + beam * jnp.arange(batch)[:, None]).ravel()
-            cache = tuple(x[rows] for x in cache)
+        cache = step.cache.reordered((parent + beam * jnp.arange(batch)[:, None]).ravel())
         return _Search(position + 1, last, still_open, cache, best, best_score)
 
     is_first = (jnp.arange(beam) == 0)[None] & (lengths > 0)[:, None]

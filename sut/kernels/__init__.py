@@ -6,25 +6,33 @@ import jax
 
 from sut.errors import UserError
 from sut.kernels.grouped import ACCELERATOR_TILES, Grouped
-from sut.kernels.interface import ExpertWeights, Kernels, Linear, Live
+from sut.kernels.interface import Experts, ExpertWeights, Kernels, Live, Pairs
+from sut.kernels.native import Native
+from sut.kernels.native.library import why_unavailable
 from sut.kernels.reference import Reference
 from sut.kernels.tiled import Tiled
 
-__all__ = ["ExpertWeights", "Kernels", "Linear", "Live", "resolve_kernels", "select_kernels"]
+__all__ = [
+    "ExpertWeights",
+    "Experts",
+    "Kernels",
+    "Live",
+    "Pairs",
+    "resolve_kernels",
+    "select_kernels",
+]
 
 
 def resolve_kernels(name: str, device: jax.Device | None = None) -> str:
     """The back end that `name` means on `device`, or on this machine."""
     device = device or jax.devices()[0]
-    # Only NVIDIA devices have a capability such as "9.0", and Triton needs 8.0 or more.
-    major = getattr(device, "compute_capability", "").partition(".")[0]
-    native = "pallas" if major.isdigit() and int(major) >= 8 else "tiled"
-    native = "megablox" if device.platform == "tpu" else native
-    if name in ("pallas", "megablox") and name != native and device.platform != "cpu":
-        raise UserError(
-            f"model.kernels={name} cannot run on {device.device_kind}. Set it to auto or {native}."
-        )
-    return native if name == "auto" else name
+    if name == "auto":
+        return _best_for(device)
+    if name == "native" and (problem := why_unavailable()):
+        raise UserError(f"model.kernels=native cannot run, because {problem}. Set it to auto.")
+    if name not in ("tiled", "reference", _best_for(device)) and device.platform != "cpu":
+        raise UserError(f"model.kernels={name} cannot run on {device.device_kind}. Set it to auto.")
+    return name
 
 
 def select_kernels(name: str = "auto", device: jax.Device | None = None) -> Kernels:
@@ -33,6 +41,8 @@ def select_kernels(name: str = "auto", device: jax.Device | None = None) -> Kern
     match resolve_kernels(name, device):
         case "reference":
             return Reference
+        case "native":
+            return Native
         case "tiled":
             return Tiled if on_cpu else partial(Tiled, sizes=ACCELERATOR_TILES)
         case "pallas":
@@ -44,5 +54,16 @@ def select_kernels(name: str = "auto", device: jax.Device | None = None) -> Kern
 
             return partial(Grouped, matmul=partial(tpu_matmul.grouped_matmul, interpret=on_cpu))
     raise ValueError(
-        f"no back end is called {name!r}: choose auto, tiled, pallas, megablox or reference"
+        f"no back end is called {name!r}: choose auto, native, tiled, pallas, megablox or reference"
     )
+
+
+def _best_for(device: jax.Device) -> str:
+    """Each of these is sparse."""
+    if device.platform == "cpu":
+        return "tiled" if why_unavailable() else "native"
+    if device.platform == "tpu":
+        return "megablox"
+    # Only NVIDIA devices have a capability such as "9.0", and Triton needs 8.0 or more.
+    major = getattr(device, "compute_capability", "").partition(".")[0]
+    return "pallas" if major.isdigit() and int(major) >= 8 else "tiled"

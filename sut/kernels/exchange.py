@@ -1,7 +1,7 @@
 """Experts that live on different devices: send each row to its expert, and fetch the result."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sut.kernels.grouping import sort_into_groups
-from sut.kernels.interface import ExpertWeights, Kernels, Live, merge_axes, split_axis
-from sut.kernels.tile_loop import Read, tile_loop
+from sut.kernels.interface import Experts, Kernels, Live, Pairs
+from sut.kernels.tile_loop import Read
+from sut.kernels.tiled import loop_over_pairs
 
 # A round has this much more room than even routing needs. Rows beyond it go in further rounds.
 ROOM = 1.25
@@ -36,20 +37,23 @@ class Exchange(Live):
     def map(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
         return self.local.map(function, *inputs)
 
-    def map_sequences(
-        self, function: Callable[[Any, Any], Array], tokens: PyTree, sequences: PyTree
-    ) -> Array:
-        return self.local.map_sequences(function, tokens, sequences)
+    def update(self, function: Callable[..., Any], state: PyTree, *inputs: PyTree) -> Any:
+        return self.local.update(function, state, *inputs)
+
+    def update_by_sequence(
+        self, function: Callable[..., Any], state: PyTree, tokens: PyTree, sequences: PyTree
+    ) -> Any:
+        return self.local.update_by_sequence(function, state, tokens, sequences)
+
+    def project(
+        self, x: Float[Array, "batch length inputs"], kernel: Float[Array, "inputs outputs"]
+    ) -> Float[Array, "batch length outputs"]:
+        return self.local.project(x, kernel)
 
     def _dispatch(
-        self,
-        function: Callable[..., Float[Array, "rows outputs"]],
-        layers: Sequence[ExpertWeights],
-        chosen: Int[Array, "batch length k"],
-        inputs: tuple[PyTree, ...],
-        summed: bool,
+        self, experts: Experts, chosen: Int[Array, "batch length k"], pairs: Pairs
     ) -> Float[Array, "batch length *k outputs"]:
-        devices, held = jax.lax.axis_size(self.axis), layers[0].kernel.shape[0]
+        devices, held = jax.lax.axis_size(self.axis), len(experts.layers[0].kernel)
         owner = jnp.where(self.mask[..., None], chosen // held, devices).ravel()
         order, sizes = sort_into_groups(owner, devices)
         rows = rows_per_round(chosen.size, devices)
@@ -58,22 +62,15 @@ class Exchange(Live):
         rank = jnp.arange(-(-chosen.size // rows) * rows).reshape(-1, 1, rows)
         used = rank < sizes[None, :, None]
         pair = order[jnp.where(used, (jnp.cumsum(sizes) - sizes)[None, :, None] + rank, 0)]
-        token = pair // chosen.shape[2]
-        arrays, structure = jax.tree.flatten(inputs)
 
-        def serve(used: Array, expert: Array, *rows: Array) -> Array:
-            expert, rows = self._swap((jnp.where(used, expert % held, -1), rows))
-            one_each = jax.tree.unflatten(structure, [x[:, :, None] for x in rows])
-            live = self.kernels(expert >= 0)
-            return self._swap(
-                live.map_experts(function, layers, expert[..., None], *one_each, summed=True)
-            )
+        def serve(expert: Int[Array, "devices rows"], rows: Pairs) -> Array:
+            expert, rows = self._swap((expert, rows))
+            one_each = jax.tree.map(lambda x: x[:, :, None], rows)
+            result = self.kernels(expert >= 0).map_experts(experts, expert[..., None], one_each)
+            return self._swap(result.reshape(*expert.shape, -1))
 
-        reads = [Read(used, jnp.arange(len(used))), Read(chosen.ravel(), pair)]
-        reads += [Read(merge_axes(x, 3), token if x.shape[2] == 1 else pair) for x in arrays]
-        shape, size = (self.mask.shape, self.mask.size) if summed else (chosen.shape, chosen.size)
-        write = jnp.where(used, token if summed else pair, size)
-        return split_axis(tile_loop(serve, rounds, reads, write, size), shape)
+        by_round = Read(jnp.where(used, chosen.ravel()[pair] % held, -1), jnp.arange(len(used)))
+        return loop_over_pairs(serve, rounds, by_round, chosen, pairs, pair, used)
 
     def _swap(self, arrays: PyTree) -> Any:
         """Part `i` of each array goes to device `i`."""

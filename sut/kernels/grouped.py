@@ -1,6 +1,6 @@
 """The accelerator back end: sort rows by expert, and give them to one grouped-matmul kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sut.kernels.grouping import sort_into_groups
-from sut.kernels.interface import ExpertWeights, keep_rows, merge_axes, split_axis
+from sut.kernels.interface import (
+    Experts,
+    ExpertWeights,
+    Live,
+    Pairs,
+    keep_rows,
+    merge_axes,
+    split_axis,
+)
 from sut.kernels.reference import Reference
 from sut.kernels.tiled import Tiled, TileSizes
 
@@ -30,7 +38,7 @@ class _Permutation(NamedTuple):
     live: Bool[Array, " tokens"]
 
 
-class Grouped(Tiled):
+class Grouped(Live):
     """Experts run for live tokens only. Other work is skipped once a batch exceeds one tile."""
 
     def __init__(
@@ -39,46 +47,44 @@ class Grouped(Tiled):
         matmul: GroupedMatmul,
         sizes: TileSizes = ACCELERATOR_TILES,
     ) -> None:
-        super().__init__(mask, sizes)
-        self.matmul = matmul
+        super().__init__(mask)
+        self.matmul, self.sizes = matmul, sizes
 
     def map(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
-        if self.mask.size <= self.sizes.tokens:
-            return Reference(self.mask).map(function, *inputs)
-        return super().map(function, *inputs)
+        return self._skipping().map(function, *inputs)
 
-    def map_sequences(
-        self, function: Callable[[Any, Any], Array], tokens: PyTree, sequences: PyTree
-    ) -> Array:
-        if self.mask.size <= self.sizes.attention:
-            return Reference(self.mask).map_sequences(function, tokens, sequences)
-        return super().map_sequences(function, tokens, sequences)
+    def update(self, function: Callable[..., Any], state: PyTree, *inputs: PyTree) -> Any:
+        return self._skipping().update(function, state, *inputs)
+
+    def update_by_sequence(
+        self, function: Callable[..., Any], state: PyTree, tokens: PyTree, sequences: PyTree
+    ) -> Any:
+        return self._skipping().update_by_sequence(function, state, tokens, sequences)
+
+    def _skipping(self) -> Live:
+        if self.mask.size <= self.sizes.tokens:
+            return Reference(self.mask)
+        return Tiled(self.mask, self.sizes)
 
     def _dispatch(
-        self,
-        function: Callable[..., Float[Array, "rows outputs"]],
-        layers: Sequence[ExpertWeights],
-        chosen: Int[Array, "batch length k"],
-        inputs: tuple[PyTree, ...],
-        summed: bool,
+        self, experts: Experts, chosen: Int[Array, "batch length k"], pairs: Pairs
     ) -> Float[Array, "batch length *k outputs"]:
-        experts = layers[0].kernel.shape[0]
-        group = jnp.where(self.mask[..., None], chosen, experts).ravel()
-        order, sizes = sort_into_groups(group, experts)
+        count, summed = len(experts.layers[0].kernel), pairs.gates is not None
+        group = jnp.where(self.mask[..., None], chosen, count).ravel()
+        order, sizes = sort_into_groups(group, count)
         place = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
         permutation = _Permutation(order, place.reshape(self.mask.size, -1), self.mask.ravel())
 
         def linear(
             layer: ExpertWeights,
             x: Float[Array, "rows inputs"],
-            gate: Float[Array, " rows"] | None = None,
+            gate: Float[Array, " rows"] | None,
         ) -> Float[Array, "rows outputs"]:
             y = self.matmul(x, layer, sizes)
             return y if gate is None else gate[:, None].astype(y.dtype) * y
 
-        rows = jax.tree.map(lambda x: _sort(x.shape[1], x, permutation), merge_axes(inputs, 2))
-        sorted_result = function(*[partial(linear, layer) for layer in layers], *rows)
-        result = _unsort(1 if summed else chosen.shape[2], sorted_result, permutation)
+        rows = jax.tree.map(lambda x: _sort(x.shape[1], x, permutation), merge_axes(pairs, 2))
+        result = _unsort(1 if summed else chosen.shape[2], experts.run(linear, rows), permutation)
         return split_axis(result[:, 0] if summed else result, self.mask.shape)
 
 

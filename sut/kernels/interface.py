@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 
 class ExpertWeights(NamedTuple):
@@ -16,23 +16,38 @@ class ExpertWeights(NamedTuple):
     bias: Float[Array, "experts outputs"] | None = None
 
 
-class Linear(Protocol):
-    """Applies to each row the layer of that row's expert, times its gate if one is given.
+class Pairs(NamedTuple):
+    """What each token gives each of its `k` experts. With 1 in place of `k`, they share `x`."""
 
-    The product is taken in the type of `x`.
-    """
+    x: Float[Array, "batch length #k inputs"]
+    gates: Float[Array, "batch length k"] | None = None
+    keys: PRNGKeyArray | None = None  # One for each pair, for the activation.
 
-    def __call__(
-        self, x: Float[Array, "rows inputs"], gate: Float[Array, " rows"] | None = None
-    ) -> Float[Array, "rows outputs"]: ...
+
+# `(layer, x, gates)`: applies to each row the layer of that row's expert, times its gate if there
+# is one. The product is taken in the type of `x`.
+Linear = Callable[[ExpertWeights, Array, Array | None], Array]
+
+
+class Experts(NamedTuple):
+    """Each expert is these layers in turn, with `activation(x, keys)` between them."""
+
+    layers: Sequence[ExpertWeights]
+    activation: Callable[[Array, PRNGKeyArray | None], Array] | None = None
+
+    def run(self, linear: Linear, pairs: Pairs) -> Array:
+        x = pairs.x
+        for layer in self.layers[:-1]:
+            x = linear(layer, x, None)
+            x = self.activation(x, pairs.keys) if self.activation else x
+        return linear(self.layers[-1], x, pairs.gates)
 
 
 class Live(ABC):
-    """The tokens of a batch that need work, and three ways to run a function on them.
+    """The tokens of a batch that need work, and the ways to run a function on them.
 
     The function must treat its rows independently: a back end is free to regroup them. It may
-    close over other arrays, and gradients reach those too. Results are zero at other tokens,
-    whose inputs are never used.
+    close over other arrays, and gradients reach those too. Other tokens' inputs are never used.
     """
 
     def __init__(self, mask: Bool[Array, "batch length"]) -> None:
@@ -44,84 +59,83 @@ class Live(ABC):
 
     @abstractmethod
     def map(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
-        """Call `function(*rows)`. Inputs and results are `[batch, length, ...]`."""
+        """Call `function(*rows)`. Inputs and results are `[batch, length, ...]`.
+
+        Results are zero at other tokens.
+        """
 
     @abstractmethod
-    def map_sequences(
-        self, function: Callable[[Any, Any], Array], tokens: PyTree, sequences: PyTree
-    ) -> Array:
-        """Call `function(tokens, sequences)` on groups of tokens that share a sequence.
+    def update(self, function: Callable[..., Any], state: PyTree, *inputs: PyTree) -> Any:
+        """`state`, with `function(state, *rows)` in the place of each live token's part."""
 
-        It gets `tokens`, given as `[batch, length, ...]`, as `[groups, rows, ...]`, and
-        `sequences`, given as `[batch, ...]`, as `[groups, ...]`.
+    @abstractmethod
+    def update_by_sequence(
+        self, function: Callable[..., Any], state: PyTree, tokens: PyTree, sequences: PyTree
+    ) -> Any:
+        """`update`, with `function(state, tokens, sequences)` on groups from one sequence each.
+
+        It gets `state` and `tokens`, given as `[batch, length, ...]`, as `[groups, rows, ...]`,
+        and `sequences`, given as `[batch, ...]`, as `[groups, ...]`.
         """
 
     def map_experts(
-        self,
-        function: Callable[..., Float[Array, "rows outputs"]],
-        layers: Sequence[ExpertWeights],
-        chosen: Int[Array, "batch length k"] | None,
-        *inputs: PyTree,
-        summed: bool,
+        self, experts: Experts, chosen: Int[Array, "batch length k"] | None, pairs: Pairs
     ) -> Float[Array, "batch length *k outputs"]:
-        """Call `function(*linears, *rows)` with one row for each token and chosen expert.
+        """Run each token's chosen experts. `chosen` is None where there is only one.
 
-        Each of `layers` arrives as a `Linear`. An input is `[batch, length, k, ...]`, or has 1 in
-        place of `k` if a token's experts share it. `summed` adds up each token's `k` results.
-        `chosen` is None where there is a single expert.
+        With gates, a token's `k` results are weighted and added up, and other tokens get zero.
+        Without, each is returned, and other tokens' rows may hold anything.
         """
         if chosen is not None:
-            return self._dispatch(function, layers, chosen, inputs, summed)
-        linears = [plain_linear(jax.tree.map(lambda w: w[0], layer)) for layer in layers]
-        rows = jax.tree.map(lambda x: x[:, :, 0], inputs)
-        result = self.map(lambda *rows: function(*linears, *rows), *rows)
-        return result if summed else result[:, :, None]
+            return self._dispatch(experts, chosen, pairs)
+        only = experts._replace(layers=jax.tree.map(lambda w: w[0], experts.layers))
+        rows = jax.tree.map(lambda x: x[:, :, 0], pairs)
+        result = self.map(lambda rows: only.run(plain_linear, rows), rows)
+        return result[:, :, None] if pairs.gates is None else result
+
+    def project(
+        self, x: Float[Array, "batch length inputs"], kernel: Float[Array, "inputs outputs"]
+    ) -> Float[Array, "batch length outputs"]:
+        """A large product, in the type of `x` but with a float32 result. Other tokens get zero."""
+        return self.map(
+            lambda x: jnp.dot(x, kernel.astype(x.dtype), preferred_element_type=float), x
+        )
 
     @abstractmethod
     def _dispatch(
-        self,
-        function: Callable[..., Float[Array, "rows outputs"]],
-        layers: Sequence[ExpertWeights],
-        chosen: Int[Array, "batch length k"],
-        inputs: tuple[PyTree, ...],
-        summed: bool,
+        self, experts: Experts, chosen: Int[Array, "batch length k"], pairs: Pairs
     ) -> Float[Array, "batch length *k outputs"]:
         """`map_experts` where tokens have a choice."""
-
-    def where(self, new: PyTree, old: PyTree) -> Any:
-        """`new` at live tokens and `old` at the others."""
-        return jax.tree.map(lambda a, b: select_rows(self.mask, a, b), new, old)
 
 
 Kernels = Callable[[Bool[Array, "batch length"]], Live]
 
 
-def plain_linear(weights: ExpertWeights) -> Linear:
+def plain_linear(
+    layer: ExpertWeights, x: Float[Array, "rows inputs"], gate: Float[Array, " rows"] | None
+) -> Float[Array, "rows outputs"]:
     """The `Linear` of one expert, whose weights have lost their first axis."""
-
-    def linear(
-        x: Float[Array, "rows inputs"], gate: Float[Array, " rows"] | None = None
-    ) -> Float[Array, "rows outputs"]:
-        kernel, bias = jax.tree.map(lambda w: w.astype(x.dtype), weights)
-        if gate is None:
-            y = x @ kernel
-            return y if bias is None else y + bias[None]
-        # Gating the input, not the product, lets the backward pass do without the product.
-        gate = gate[:, None].astype(x.dtype)
-        y = (gate * x) @ kernel
-        return y if bias is None else y + gate * bias[None]
-
-    return linear
+    kernel, bias = jax.tree.map(lambda w: w.astype(x.dtype), layer)
+    if gate is None:
+        return x @ kernel if bias is None else x @ kernel + bias[None]
+    # Gating the input, not the product, lets the backward pass do without the product.
+    gate = gate[:, None].astype(x.dtype)
+    y = (gate * x) @ kernel
+    return y if bias is None else y + gate * bias[None]
 
 
-def select_rows(mask: Bool[Array, "..."], new: Array, old: Array) -> Array:
+def select_rows(mask: Bool[Array, "..."], new: PyTree, old: PyTree) -> Any:
     """`jnp.where` with a mask over the leading axes."""
-    return jnp.where(mask.reshape(mask.shape + (1,) * (new.ndim - mask.ndim)), new, old)
+    return jax.tree.map(
+        lambda a, b: jnp.where(mask.reshape(mask.shape + (1,) * (a.ndim - mask.ndim)), a, b),
+        new,
+        old,
+    )
 
 
 def keep_rows(mask: Bool[Array, "..."], arrays: PyTree) -> Any:
     """Zero what the mask leaves out. Unlike a product, this stops a NaN."""
-    return jax.tree.map(lambda x: select_rows(mask, x, jnp.zeros_like(x)), arrays)
+    return select_rows(mask, arrays, jax.tree.map(jnp.zeros_like, arrays))
 
 
 def merge_axes(arrays: PyTree, count: int) -> Any:

@@ -1,6 +1,6 @@
 """The plain back end that the others are tested against: compute everything, then mask."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,41 +8,51 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from sut.kernels.interface import ExpertWeights, Live, keep_rows, merge_axes, split_axis
+from sut.kernels.interface import (
+    Experts,
+    ExpertWeights,
+    Live,
+    Pairs,
+    keep_rows,
+    merge_axes,
+    select_rows,
+    split_axis,
+)
 
 
 class Reference(Live):
     """Runs every expert on every token, so it saves no time."""
 
     def map(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
-        rows = merge_axes(keep_rows(self.mask, inputs), 2)
-        return keep_rows(self.mask, split_axis(function(*rows), self.mask.shape))
+        return keep_rows(self.mask, self._on_all(function, inputs))
 
-    def map_sequences(
-        self, function: Callable[[Any, Any], Array], tokens: PyTree, sequences: PyTree
-    ) -> Array:
-        return keep_rows(self.mask, function(keep_rows(self.mask, tokens), sequences))
+    def update(self, function: Callable[..., Any], state: PyTree, *inputs: PyTree) -> Any:
+        return select_rows(self.mask, self._on_all(function, (state, *inputs)), state)
+
+    def update_by_sequence(
+        self, function: Callable[..., Any], state: PyTree, tokens: PyTree, sequences: PyTree
+    ) -> Any:
+        new = function(*keep_rows(self.mask, (state, tokens)), sequences)
+        return select_rows(self.mask, new, state)
+
+    def _on_all(self, function: Callable[..., Any], inputs: tuple[PyTree, ...]) -> Any:
+        return split_axis(function(*merge_axes(keep_rows(self.mask, inputs), 2)), self.mask.shape)
 
     def _dispatch(
-        self,
-        function: Callable[..., Float[Array, "rows outputs"]],
-        layers: Sequence[ExpertWeights],
-        chosen: Int[Array, "batch length k"],
-        inputs: tuple[PyTree, ...],
-        summed: bool,
+        self, experts: Experts, chosen: Int[Array, "batch length k"], pairs: Pairs
     ) -> Float[Array, "batch length *k outputs"]:
-        pairs = jax.tree.map(lambda x: jnp.broadcast_to(x, chosen.shape + x.shape[3:]), inputs)
-        linears = [partial(_pick_from_all, layer, chosen.ravel()) for layer in layers]
-        rows = function(*linears, *merge_axes(keep_rows(self.mask, pairs), 3))
+        each = pairs._replace(x=jnp.broadcast_to(pairs.x, chosen.shape + pairs.x.shape[3:]))
+        linear = partial(_pick_from_all, chosen.ravel())
+        rows = experts.run(linear, merge_axes(keep_rows(self.mask, each), 3))
         result = keep_rows(self.mask, split_axis(rows, chosen.shape))
-        return result.sum(2) if summed else result
+        return result if pairs.gates is None else result.sum(2)
 
 
 def _pick_from_all(
-    layer: ExpertWeights,
     expert: Int[Array, " rows"],
+    layer: ExpertWeights,
     x: Float[Array, "rows inputs"],
-    gate: Float[Array, " rows"] | None = None,
+    gate: Float[Array, " rows"] | None,
 ) -> Float[Array, "rows outputs"]:
     layer = jax.tree.map(lambda w: w.astype(x.dtype), layer)
     y = jnp.einsum("ri,eio->reo", x, layer.kernel)[jnp.arange(len(x)), expert]

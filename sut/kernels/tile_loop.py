@@ -6,14 +6,14 @@ tiles. It recomputes each tile, which is why only the inputs are kept between th
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 Index = Int[Array, "turns *rows"]
-FlatFunction = Callable[..., list[Array]]
+Mode = Literal["add", "set", "update"]
 
 
 class Read(NamedTuple):
@@ -21,6 +21,12 @@ class Read(NamedTuple):
 
     arrays: PyTree
     rows: Index
+
+
+class _Body(NamedTuple):
+    function: Callable[..., list[Array]]  # Of the tiles of all arrays.
+    results: tuple[jax.ShapeDtypeStruct, ...]
+    mode: Mode
 
 
 class _Plan(NamedTuple):
@@ -35,9 +41,12 @@ def tile_loop(
     reads: Sequence[Read],
     write: Index,
     size: int,
+    mode: Mode,
 ) -> Any:
-    """For each turn, add `function(*reads)` to rows `write[turn]` of zeroed results of `size` rows.
+    """For each turn, put `function(*reads)` in rows `write[turn]` of results of `size` rows.
 
+    With "add" and "set" the results start as zeros. With "update" they start as the arrays of the
+    first read, which must read the rows that are written: then no other row is touched.
     Every index that is read must exist. A row that is written to `size` is dropped.
     """
     arrays = jax.tree.leaves([read.arrays for read in reads])
@@ -47,8 +56,9 @@ def tile_loop(
     results = tuple(
         jax.ShapeDtypeStruct((size, *tile.shape[write.ndim - 1 :]), tile.dtype) for tile in tiles
     )
-    plan = _Plan(turns, [*[None] * len(closed_over), *indices], write)
-    return jax.tree.unflatten(structure, _loop(flat, results, plan, [*closed_over, *arrays]))
+    plan = _Plan(turns, [*indices, *[None] * len(closed_over)], write)
+    found = _loop(_Body(flat, results, mode), plan, [*map(jnp.asarray, arrays), *closed_over])
+    return jax.tree.unflatten(structure, found)
 
 
 def _tile_shapes(read: Read) -> PyTree:
@@ -59,70 +69,66 @@ def _tile_shapes(read: Read) -> PyTree:
 
 def _hoist_closure(
     function: Callable[..., Any], arguments: Sequence[PyTree]
-) -> tuple[FlatFunction, list[Array], PyTree]:
-    """Turn what `function` closes over into leading arguments, as a custom VJP requires."""
+) -> tuple[Callable[..., list[Array]], list[Array], PyTree]:
+    """Turn what `function` closes over into last arguments, as a custom VJP requires."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    program, count = traced.jaxpr, len(traced.consts)
+    program, count = traced.jaxpr, len(traced.in_avals)
 
     def flat(*arrays: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(program, arrays[:count], *arrays[count:])
+        return jax.core.eval_jaxpr(program, arrays[count:], *arrays[:count])
 
     return flat, [jnp.asarray(x) for x in traced.consts], shapes
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _loop(
-    function: FlatFunction,
-    results: tuple[jax.ShapeDtypeStruct, ...],
-    plan: _Plan,
-    arrays: list[Array],
-) -> list[Array]:
-    def turn(t: Int[Array, ""], totals: list[Array]) -> list[Array]:
-        tiles = function(
-            *[_gather(x, index, t) for x, index in zip(arrays, plan.reads, strict=True)]
-        )
-        return [_add(total, plan.write, t, tile) for total, tile in zip(totals, tiles, strict=True)]
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _loop(body: _Body, plan: _Plan, arrays: list[Array]) -> list[Array]:
+    updated = len(body.results) if body.mode == "update" else 0
 
-    return jax.lax.fori_loop(0, plan.turns, turn, [jnp.zeros(r.shape, r.dtype) for r in results])
+    def turn(t: Int[Array, ""], results: list[Array]) -> list[Array]:
+        # Reading the results, and not the arrays that they began as, lets XLA work in place.
+        tiles = body.function(*_gather_all([*results[:updated], *arrays[updated:]], plan, t))
+        write = _add if body.mode == "add" else _set
+        return [write(x, plan.write, t, tile) for x, tile in zip(results, tiles, strict=True)]
 
-
-def _forward(
-    function: FlatFunction,
-    results: tuple[jax.ShapeDtypeStruct, ...],
-    plan: _Plan,
-    arrays: list[Array],
-) -> tuple[list[Array], tuple[_Plan, list[Array]]]:
-    return _loop(function, results, plan, arrays), (plan, arrays)
+    start = arrays[:updated] or [jnp.zeros(r.shape, r.dtype) for r in body.results]
+    return jax.lax.fori_loop(0, plan.turns, turn, start)
 
 
 def _backward(
-    function: FlatFunction,
-    results: tuple[jax.ShapeDtypeStruct, ...],
-    saved: tuple[_Plan, list[Array]],
-    cotangents: list[Array],
+    body: _Body, saved: tuple[_Plan, list[Array]], cotangents: list[Array]
 ) -> tuple[None, list[Array | None]]:
     plan, arrays = saved
     inputs = [i for i, x in enumerate(arrays) if jnp.issubdtype(x.dtype, jnp.inexact)]
-    outputs = [i for i, y in enumerate(results) if jnp.issubdtype(y.dtype, jnp.inexact)]
+    outputs = [i for i, y in enumerate(body.results) if jnp.issubdtype(y.dtype, jnp.inexact)]
+    updated = outputs if body.mode == "update" else []
 
     def turn(t: Int[Array, ""], totals: dict[int, Array]) -> dict[int, Array]:
-        tiles = [_gather(x, index, t) for x, index in zip(arrays, plan.reads, strict=True)]
+        tiles = _gather_all(arrays, plan, t)
 
         def differentiable(floats: dict[int, Array]) -> list[Array]:
-            ys = function(*[floats.get(i, tile) for i, tile in enumerate(tiles)])
+            ys = body.function(*[floats.get(i, tile) for i, tile in enumerate(tiles)])
             return [ys[i] for i in outputs]
 
         _, pull_back = jax.vjp(differentiable, {i: tiles[i] for i in inputs})
-        (gradients,) = pull_back(
-            [cotangents[i].at[plan.write[t]].get(mode="fill", fill_value=0) for i in outputs]
-        )
-        return {i: _add(totals[i], plan.reads[i], t, gradients[i]) for i in inputs}
+        incoming = [totals[i] if i in updated else jnp.asarray(cotangents[i]) for i in outputs]
+        (found,) = pull_back([x.at[plan.write[t]].get(mode="fill", fill_value=0) for x in incoming])
+        return {
+            i: _set(totals[i], plan.write, t, found[i])
+            if i in updated
+            else _add(totals[i], plan.reads[i], t, found[i])
+            for i in inputs
+        }
 
-    totals = jax.lax.fori_loop(0, plan.turns, turn, {i: jnp.zeros_like(arrays[i]) for i in inputs})
+    start = {i: cotangents[i] if i in updated else jnp.zeros_like(arrays[i]) for i in inputs}
+    totals = jax.lax.fori_loop(0, plan.turns, turn, start)
     return None, [totals.get(i) for i in range(len(arrays))]
 
 
-_loop.defvjp(_forward, _backward)
+_loop.defvjp(lambda body, *inputs: (_loop(body, *inputs), inputs), _backward)
+
+
+def _gather_all(arrays: list[Array], plan: _Plan, t: Int[Array, ""]) -> list[Array]:
+    return [_gather(x, index, t) for x, index in zip(arrays, plan.reads, strict=True)]
 
 
 def _gather(array: Array, index: Index | None, t: Int[Array, ""]) -> Array:
@@ -130,6 +136,10 @@ def _gather(array: Array, index: Index | None, t: Int[Array, ""]) -> Array:
         return array
     array = jnp.asarray(array)  # A constant can reach the backward pass as a NumPy array.
     return array.at[index[t]].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _set(total: Array, index: Index, t: Int[Array, ""], tile: Array) -> Array:
+    return total.at[index[t]].set(tile, mode="drop", wrap_negative_indices=False)
 
 
 def _add(total: Array, index: Index | None, t: Int[Array, ""], tile: Array) -> Array:

@@ -1,15 +1,23 @@
 """The portable sparse back end: compact the live rows into tiles, and loop over those in use."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sut.kernels.grouping import Groups, cut_into_tiles, most_tiles, sort_into_groups
-from sut.kernels.interface import ExpertWeights, Live, merge_axes, plain_linear, split_axis
-from sut.kernels.tile_loop import Read, tile_loop
+from sut.kernels.interface import (
+    Experts,
+    ExpertWeights,
+    Live,
+    Pairs,
+    merge_axes,
+    plain_linear,
+    split_axis,
+)
+from sut.kernels.tile_loop import Mode, Read, tile_loop
 
 
 class TileSizes(NamedTuple):
@@ -37,49 +45,71 @@ class Tiled(Live):
         self.compacted = sort_into_groups(jnp.where(mask.ravel(), 0, 1), 1)
 
     def map(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
-        tokens = self.mask.size
-        # A small batch, as in decoding, still gets a few tiles, or halting could save nothing.
-        plan = _schedule(self.compacted, min(self.sizes.tokens, tokens, max(32, tokens // 3)))
-        reads = [Read(merge_axes(x, 2), plan.read) for x in inputs]
-        write = jnp.where(plan.used, plan.read, tokens)
-        return split_axis(tile_loop(function, plan.turns, reads, write, tokens), self.mask.shape)
+        return self._by_token(function, inputs, "set")
 
-    def map_sequences(
-        self, function: Callable[[Any, Any], Array], tokens: PyTree, sequences: PyTree
-    ) -> Array:
-        batch, length = self.mask.shape
+    def update(self, function: Callable[..., Any], state: PyTree, *inputs: PyTree) -> Any:
+        return self._by_token(function, (state, *inputs), "update")
+
+    def update_by_sequence(
+        self, function: Callable[..., Any], state: PyTree, tokens: PyTree, sequences: PyTree
+    ) -> Any:
+        (batch, length), size = self.mask.shape, self.mask.size
         rows = min(self.sizes.sequence, length)
         together = max(self.sizes.attention // self.sizes.sequence, 1)
         together = min(together, batch * -(-length // rows))
         # Compaction keeps tokens in order, so they are already grouped by sequence.
         plan = _schedule(Groups(self.compacted.order, self.mask.sum(1)), rows, together)
-        reads = [Read(merge_axes(tokens, 2), plan.read), Read(sequences, plan.group)]
-        write = jnp.where(plan.used, plan.read, self.mask.size)
-        result = tile_loop(function, plan.turns, reads, write, self.mask.size)
+        reads = [Read(merge_axes(x, 2), plan.read) for x in (state, tokens)]
+        reads.append(Read(sequences, plan.group))
+        write = jnp.where(plan.used, plan.read, size)
+        result = tile_loop(function, plan.turns, reads, write, size, "update")
         return split_axis(result, self.mask.shape)
 
+    def _by_token(self, function: Callable[..., Any], inputs: Sequence[PyTree], mode: Mode) -> Any:
+        size = self.mask.size
+        # A small batch, as in decoding, still gets a few tiles, or halting could save nothing.
+        plan = _schedule(self.compacted, min(self.sizes.tokens, size, max(32, size // 3)))
+        reads = [Read(merge_axes(x, 2), plan.read) for x in inputs]
+        write = jnp.where(plan.used, plan.read, size)
+        return split_axis(
+            tile_loop(function, plan.turns, reads, write, size, mode), self.mask.shape
+        )
+
     def _dispatch(
-        self,
-        function: Callable[..., Float[Array, "rows outputs"]],
-        layers: Sequence[ExpertWeights],
-        chosen: Int[Array, "batch length k"],
-        inputs: tuple[PyTree, ...],
-        summed: bool,
+        self, experts: Experts, chosen: Int[Array, "batch length k"], pairs: Pairs
     ) -> Float[Array, "batch length *k outputs"]:
-        experts, k = layers[0].kernel.shape[0], chosen.shape[2]
-        pairs = sort_into_groups(jnp.where(self.mask[..., None], chosen, experts).ravel(), experts)
-        plan = _schedule(pairs, _expert_tile(chosen.size // experts, self.sizes.expert))
-        pair, token = plan.read, plan.read // k
-        arrays, structure = jax.tree.flatten(inputs)
+        count = len(experts.layers[0].kernel)
+        groups = sort_into_groups(jnp.where(self.mask[..., None], chosen, count).ravel(), count)
+        plan = _schedule(groups, _expert_tile(chosen.size // count, self.sizes.expert))
 
-        def run_expert(layers: Sequence[ExpertWeights], *rows: Array) -> Array:
-            return function(*map(plain_linear, layers), *jax.tree.unflatten(structure, rows))
+        def run_expert(layers: Sequence[ExpertWeights], rows: Pairs) -> Array:
+            return experts._replace(layers=layers).run(plain_linear, rows)
 
-        reads = [Read(layers, plan.group)]
-        reads += [Read(merge_axes(x, 3), token if x.shape[2] == 1 else pair) for x in arrays]
-        shape, size = (self.mask.shape, self.mask.size) if summed else (chosen.shape, chosen.size)
-        write = jnp.where(plan.used, token if summed else pair, size)
-        return split_axis(tile_loop(run_expert, plan.turns, reads, write, size), shape)
+        weights = Read(experts.layers, plan.group)
+        return loop_over_pairs(run_expert, plan.turns, weights, chosen, pairs, plan.read, plan.used)
+
+
+def loop_over_pairs(
+    function: Callable[[Any, Pairs], Array],
+    turns: Int[Array, ""],
+    other: Read,
+    chosen: Int[Array, "batch length k"],
+    pairs: Pairs,
+    pair: Int[Array, " turns *rows"],
+    used: Bool[Array, " turns *rows"],
+) -> Float[Array, "batch length *k outputs"]:
+    """`map_experts`, from `function(other, rows)` on the pairs that each turn names."""
+    token = pair // chosen.shape[2]
+    shape, place = (chosen.shape, pair) if pairs.gates is None else (chosen.shape[:2], token)
+    x, *rest = merge_axes(pairs, 3)
+    reads = [other, Read(x, token if pairs.x.shape[2] == 1 else pair), Read(rest, pair)]
+    size = math.prod(shape)
+    write = jnp.where(used, place, size)
+    mode: Mode = "set" if pairs.gates is None else "add"
+    result = tile_loop(
+        lambda other, x, rest: function(other, Pairs(x, *rest)), turns, reads, write, size, mode
+    )
+    return split_axis(result, shape)
 
 
 def _expert_tile(rows_per_expert: int, limit: int) -> int:

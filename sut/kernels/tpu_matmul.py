@@ -27,7 +27,8 @@ def grouped_matmul(
     # A product, because the gradient of a gather is a scatter, which a TPU does slowly.
     row, ends = jnp.arange(rows)[:, None], jnp.cumsum(sizes)[None]
     member = (ends - sizes[None] <= row) & (row < ends)
-    return keep_rows(member.any(1), y + member.astype(x.dtype) @ layer.bias.astype(x.dtype))
+    bias = keep_rows(sizes > 0, layer.bias).astype(x.dtype)
+    return keep_rows(member.any(1), y + member.astype(x.dtype) @ bias)
 
 
 def _tile(size: int) -> int:

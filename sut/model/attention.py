@@ -1,14 +1,15 @@
 """Mixture of multi-head attention: shared keys and values, and a query and output per expert."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sut.config import AttentionConfig
-from sut.kernels import Live
+from sut.kernels import Experts, Live, Pairs
 from sut.model.dropout import Key, dropout, row_keys, split
 from sut.model.experts import ExpertLinear
 from sut.model.relative import relative_scores
@@ -23,10 +24,14 @@ class Memory(NamedTuple):
     mask: Bool[Array, "batch positions"]
 
 
-class _Queries(NamedTuple):
-    vectors: Float[Array, "groups rows k heads head_dim"]
-    position: Int[Array, "groups rows"]
-    dropout_keys: Key
+class Lookup(NamedTuple):
+    """A memory that is fetched only for live tokens, as `fetch(their sequences' addresses)`."""
+
+    addresses: PyTree
+    fetch: Callable[[Any], Memory]
+
+
+Queries = Float[Array, "groups rows k heads head_dim"]
 
 
 class Attention(nnx.Module):
@@ -56,17 +61,21 @@ class Attention(nnx.Module):
         table = (config.heads, config.head_dim, 2 * config.window + 1)
         self.relative = nnx.Param(jax.random.normal(rngs.params(), table)) if relative else None
 
-    @jax.named_scope("keys_and_values")
     def remember(self, x: Float[Array, "batch positions width"], live: Live) -> Memory:
         """The keys and values of the live tokens of `x`."""
-        keys, values = live.map(lambda x: (self.key(x), self.value(x)), x)
-        return Memory(self._split_heads(keys), self._split_heads(values), live.mask)
+        return Memory(*live.map(self.key_and_value, x), live.mask)
+
+    @jax.named_scope("keys_and_values")
+    def key_and_value(
+        self, x: Float[Array, "rows width"]
+    ) -> tuple[Float[Array, "rows heads head_dim"], Float[Array, "rows heads head_dim"]]:
+        return self._split_heads(self.key(x)), self._split_heads(self.value(x))
 
     @jax.named_scope("attention")
     def __call__(
         self,
         x: Float[Array, "batch length width"],
-        memory: Memory,
+        memory: Memory | Lookup,
         live: Live,
         key: Key = None,
         start: Int[Array, ""] | int = 0,
@@ -74,45 +83,37 @@ class Attention(nnx.Module):
         """`start` is the position of the first token of `x`."""
         router_key, dropout_key = split(key, 2)
         routing = self.router(x, live, router_key)
-        vectors = live.map_experts(
-            lambda query, x: query(x),
-            [self.query.weights],
-            routing.chosen,
-            x[:, :, None].astype(self.dtype),
-            summed=False,
-        )
-        position = jnp.broadcast_to(start + jnp.arange(x.shape[1])[None], x.shape[:2])
-        keys = row_keys(dropout_key, self.dropout, x.shape[:2])
-        queries = _Queries(self._split_heads(vectors), position, keys)
-        attended = live.map_sequences(self._attend, queries, memory)
-        mixed = live.map_experts(
-            lambda out, attended, gate: out(attended, gate),
-            [self.out.weights],
-            routing.chosen,
-            attended,
-            routing.gates,
-            summed=True,
-        )
-        return mixed, routing
+        shared = Pairs(x[:, :, None].astype(self.dtype))
+        queries = live.map_experts(Experts([self.query.weights]), routing.chosen, shared)
 
-    def _attend(self, queries: _Queries, memory: Memory) -> Float[Array, "groups rows k inner"]:
+        position = jnp.broadcast_to(start + jnp.arange(x.shape[1])[None], x.shape[:2])
+        lookup = memory if isinstance(memory, Lookup) else Lookup(memory, lambda memory: memory)
+        attended = live.update_by_sequence(
+            lambda queries, own, address: self._attend(queries, lookup.fetch(address), *own),
+            self._split_heads(queries),
+            (position, row_keys(dropout_key, self.dropout, x.shape[:2])),
+            lookup.addresses,
+        )
+        gated = Pairs(attended.reshape(queries.shape), routing.gates)
+        return live.map_experts(Experts([self.out.weights]), routing.chosen, gated), routing
+
+    def _attend(
+        self, queries: Queries, memory: Memory, position: Int[Array, "groups rows"], keys: Key
+    ) -> Queries:
         """Axes: group, query position i, expert slot k, head, head dimension, key position j."""
-        q = queries.vectors * self.config.head_dim**-0.5
+        q = queries * self.config.head_dim**-0.5
         positions = memory.mask.shape[1]
         scores = jnp.einsum("gikhd,gjhd->ghikj", q, memory.keys, preferred_element_type=float)
         if self.relative is not None:
-            scores += relative_scores(
-                q, self.relative[...].astype(q.dtype), queries.position, positions
-            )
+            scores += relative_scores(q, self.relative[...].astype(q.dtype), position, positions)
         visible = memory.mask[:, None]
         if self.causal:
-            visible &= jnp.arange(positions)[None, None] <= queries.position[..., None]
+            visible &= jnp.arange(positions)[None, None] <= position[..., None]
         weights = jax.nn.softmax(jnp.where(visible[:, None, :, None], scores, -1e30))
-        if queries.dropout_keys is not None:
+        if keys is not None:
             by_query = weights.swapaxes(1, 2)
-            weights = dropout(by_query, self.dropout, queries.dropout_keys).swapaxes(1, 2)
-        attended = jnp.einsum("ghikj,gjhd->gikhd", weights.astype(q.dtype), memory.values)
-        return attended.reshape(*q.shape[:3], -1)
+            weights = dropout(by_query, self.dropout, keys).swapaxes(1, 2)
+        return jnp.einsum("ghikj,gjhd->gikhd", weights.astype(q.dtype), memory.values)
 
     def _split_heads(self, x: Float[Array, "... inner"]) -> Float[Array, "... heads head_dim"]:
         return x.reshape(*x.shape[:-1], self.config.heads, self.config.head_dim)

@@ -9,12 +9,13 @@ from jaxtyping import Array, Float, Int
 
 from sut.config import ModelConfig
 from sut.kernels import Live
-from sut.model.attention import Attention, Memory
+from sut.model.attention import Attention, Lookup, Memory
 from sut.model.dropout import Key, dropout, row_keys, split
 from sut.model.feed_forward import FeedForward
 from sut.model.router import Routing
 
 States = Float[Array, "batch length width"]
+Rows = Float[Array, "rows width"]
 Sublayer = Callable[..., tuple[States, Routing]]
 
 
@@ -30,22 +31,19 @@ class Residual(nnx.Module):
         self.dropout = config.dropout
         self.norm = layer_norm(config.width, rngs)
 
-    def enter(self, h: States, live: Live) -> States:
-        return live.map(self.norm, h) if self.pre_norm else h
+    def enter(self, h: Rows) -> Rows:
+        return self.norm(h) if self.pre_norm else h
 
     def __call__(
         self, sublayer: Sublayer, h: States, live: Live, key: Key
     ) -> tuple[States, Routing]:
         sublayer_key, dropout_key = split(key, 2)
-        change, routing = sublayer(self.enter(h, live), live=live, key=sublayer_key)
+        x = live.map(self.enter, h) if self.pre_norm else h
+        change, routing = sublayer(x, live=live, key=sublayer_key)
         keys = row_keys(dropout_key, self.dropout, h.shape[:2])
-        if self.pre_norm and keys is None:
-            return h + change, routing  # A bare sum is cheaper than gathering its live rows.
-        return live.map(self._add, h, change, keys), routing
+        return live.update(self._add, change.astype(h.dtype), h, keys), routing
 
-    def _add(
-        self, h: Float[Array, "rows width"], change: Float[Array, "rows width"], keys: Key
-    ) -> Float[Array, "rows width"]:
+    def _add(self, change: Rows, h: Rows, keys: Key) -> Rows:
         h += dropout(change, self.dropout, keys)
         return h if self.pre_norm else self.norm(h)
 
@@ -62,9 +60,9 @@ class Block(nnx.Module):
         names = ["self_attention", *["cross_attention"] * cross, "feed_forward"]
         self.residuals = nnx.Dict({name: Residual(config, rngs=rngs) for name in names})
 
-    def remember(self, s: States, live: Live) -> Memory:
-        """The self-attention keys and values of the live tokens of `s`."""
-        return self.self_attention.remember(self.residuals["self_attention"].enter(s, live), live)
+    def key_and_value(self, s: Rows) -> tuple[Array, Array]:
+        """What tokens with these outputs offer to self-attention."""
+        return self.self_attention.key_and_value(self.residuals["self_attention"].enter(s))
 
     def remember_source(self, states: States, live: Live) -> Memory | None:
         """The cross-attention keys and values of an encoder's output, which takes no norm."""
@@ -75,8 +73,8 @@ class Block(nnx.Module):
     def __call__(
         self,
         h: States,
-        own: Memory,
-        source: Memory | None,
+        own: Memory | Lookup,
+        source: Memory | Lookup | None,
         live: Live,
         key: Key = None,
         start: Int[Array, ""] | int = 0,

@@ -5,7 +5,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from sut.config import FeedForwardConfig
-from sut.kernels import Linear, Live
+from sut.kernels import Experts, Live, Pairs
 from sut.model.dropout import Key, dropout, row_keys, split
 from sut.model.experts import ExpertLinear
 from sut.model.gelu import gelu
@@ -40,17 +40,10 @@ class FeedForward(nnx.Module):
         self, x: Float[Array, "batch length width"], routing: Routing, live: Live, key: Key = None
     ) -> Float[Array, "batch length width"]:
         """The gated sum of the experts that `routing` chose."""
-
-        def expert(
-            up: Linear,
-            down: Linear,
-            x: Float[Array, "rows width"],
-            gate: Float[Array, " rows"],
-            keys: Key,
-        ) -> Float[Array, "rows width"]:
-            return down(dropout(gelu(up(x)), self.dropout, keys), gate)
-
-        layers = (self.up.weights, self.down.weights)
+        experts = Experts([self.up.weights, self.down.weights], self._activate)
         keys = row_keys(key, self.dropout, routing.gates.shape)
-        x = x[:, :, None].astype(self.dtype)
-        return live.map_experts(expert, layers, routing.chosen, x, routing.gates, keys, summed=True)
+        pairs = Pairs(x[:, :, None].astype(self.dtype), routing.gates, keys)
+        return live.map_experts(experts, routing.chosen, pairs)
+
+    def _activate(self, x: Float[Array, "*rows hidden"], keys: Key) -> Float[Array, "*rows hidden"]:
+        return dropout(gelu(x), self.dropout, keys)

@@ -35,11 +35,10 @@ class Looped(NamedTuple):
 
 
 class _Stick(NamedTuple):
-    h: Float[Array, "batch length width"]
-    s: Float[Array, "batch length width"]
-    settled: Float[Array, "batch length width"]
-    log_remaining: Float[Array, "batch length"]
-    was_live: Bool[Array, "batch length"]
+    h: Float[Array, "*tokens width"]
+    s: Float[Array, "*tokens width"]
+    settled: Float[Array, "*tokens width"]
+    log_remaining: Float[Array, "*tokens"]
 
 
 class HaltingHead(nnx.Module):
@@ -80,42 +79,41 @@ class HaltingLoop(nnx.Module):
         least_remaining = jnp.log1p(-jnp.asarray(threshold, float))
 
         @jax.jit  # So that finding the shape of the records does not trace the step again.
-        def work(number: Array, is_live: Array, stick: _Stick, carry: PyTree) -> tuple[Any, Any]:
+        def work(
+            number: Array, is_live: Array, was_live: Array, stick: _Stick, carry: PyTree
+        ) -> tuple[Any, Any]:
             live = compact(is_live)
-            h, carry, record = function(Step(number, stick.h, stick.s, live, stick.was_live), carry)
-            return (self._break_stick(stick, live.where(h, stick.h), live), carry), record
+            h, carry, record = function(Step(number, stick.h, stick.s, live, was_live), carry)
+            return (live.update(self._break_stick, stick, h), carry), record
 
-        def take_step(state: tuple[_Stick, PyTree], number: Array) -> tuple[Any, Any]:
-            stick = state[0]
-            is_live = stick.was_live & ~(stick.log_remaining < least_remaining)  # A NaN must show.
-            no_record = jax.tree.map(
-                jnp.zeros_like, jax.eval_shape(work, number, is_live, *state)[1]
-            )
+        def take_step(loop: tuple[Array, tuple[_Stick, PyTree]], number: Array) -> tuple[Any, Any]:
+            was_live, state = loop
+            log_remaining = state[0].log_remaining
+            is_live = was_live & ~(log_remaining < least_remaining)  # A NaN must show.
+            inputs = (number, is_live, was_live, *state)
+            no_record = jax.tree.map(jnp.zeros_like, jax.eval_shape(work, *inputs)[1])
             state, record = jax.lax.cond(
-                compact(is_live).anyone(),
-                lambda: work(number, is_live, *state),
-                lambda: (state, no_record),
+                compact(is_live).anyone(), lambda: work(*inputs), lambda: (state, no_record)
             )
-            return state, (jnp.where(is_live, jnp.exp(stick.log_remaining), 0), is_live, record)
+            return (is_live, state), (
+                jnp.where(is_live, jnp.exp(log_remaining), 0),
+                is_live,
+                record,
+            )
 
         x = jnp.where(mask[..., None], x, 0)
-        start = _Stick(x, x, jnp.zeros_like(x), jnp.zeros(mask.shape), mask)
+        start = _Stick(x, x, jnp.zeros_like(x), jnp.zeros(mask.shape))
         body = jax.checkpoint(take_step, prevent_cse=False) if remat else take_step
-        (end, _), (remaining, is_live, records) = jax.lax.scan(
-            body, (start, carry), jnp.arange(steps)
+        (_, (end, _)), (remaining, is_live, records) = jax.lax.scan(
+            body, (mask, (start, carry)), jnp.arange(steps)
         )
         return Looped(end.s, remaining, is_live.sum(0), records)
 
-    def _break_stick(
-        self, stick: _Stick, h: Float[Array, "batch length width"], live: Live
-    ) -> _Stick:
+    def _break_stick(self, stick: _Stick, h: Float[Array, "rows width"]) -> _Stick:
+        h = h.astype(stick.h.dtype)
         if self.head is None:
             return stick._replace(h=h, s=h)
-        logit = live.map(self.head, h)
-        remaining = jnp.exp(stick.log_remaining)
-        s = stick.settled + remaining[..., None] * h
-        settled = stick.settled + (remaining * jax.nn.sigmoid(logit))[..., None] * h
-        log_remaining = stick.log_remaining + jax.nn.log_sigmoid(-logit)
-        # A halted token's `settled` is never read again, so only its output needs keeping.
-        s, log_remaining = live.where((s, log_remaining), (stick.s, stick.log_remaining))
-        return _Stick(h, s, settled, log_remaining, live.mask)
+        logit, remaining = self.head(h), jnp.exp(stick.log_remaining)
+        s = stick.settled + remaining[:, None] * h
+        settled = stick.settled + (remaining * jax.nn.sigmoid(logit))[:, None] * h
+        return _Stick(h, s, settled, stick.log_remaining + jax.nn.log_sigmoid(-logit))

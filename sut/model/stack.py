@@ -72,7 +72,7 @@ class Stack(nnx.Module):
             output = self._run_untied(x, mask, source, key, kernels)
         if self.final_norm is None:
             return output
-        return output._replace(states=kernels(mask).map(self.final_norm, output.states))
+        return output._replace(states=kernels(mask).update(self.final_norm, output.states))
 
     def _run_tied(
         self,
@@ -86,12 +86,12 @@ class Stack(nnx.Module):
         block, attention = self.blocks[0], self.config.attention
         source_memory = source and block.remember_source(source.states, kernels(source.mask))
 
-        def run_block(step: Step, memory: Memory) -> tuple[States, Memory, dict[str, Routing]]:
+        def run_block(step: Step, memory: Any) -> tuple[States, Any, dict[str, Routing]]:
             # A halted token's key and value are made once more, if anyone is left to read them.
             stale = kernels(step.changed & step.live.mask.any(1, keepdims=True))
-            memory = stale.where(block.remember(step.s, stale), memory)
+            memory = stale.update(lambda _, s: block.key_and_value(s), memory, step.s)
             step_key = None if key is None else jax.random.fold_in(key, step.number)
-            h, routers = block(step.h, memory, source_memory, step.live, step_key)
+            h, routers = block(step.h, Memory(*memory, mask), source_memory, step.live, step_key)
             return h, memory, routers
 
         empty = jnp.zeros((*mask.shape, attention.heads, attention.head_dim), self.config.dtype)
@@ -101,7 +101,7 @@ class Stack(nnx.Module):
             mask,
             steps=self.config.steps,
             threshold=threshold,
-            carry=Memory(empty, empty, mask),
+            carry=(empty, empty),
             kernels=kernels,
             remat=self.config.remat,
         )
@@ -120,7 +120,8 @@ class Stack(nnx.Module):
 
         def run_block(block: Block, x: States, key: Key) -> tuple[States, dict[str, Routing]]:
             source_memory = source and block.remember_source(source.states, kernels(source.mask))
-            return block(x, block.remember(x, live), source_memory, live, key)
+            own = Memory(*live.map(block.key_and_value, x), live.mask)
+            return block(x, own, source_memory, live, key)
 
         routers: dict[str, Routing] = {}
         for index, (block, part) in enumerate(zip(self.blocks, split(key, steps), strict=True)):
@@ -128,7 +129,7 @@ class Stack(nnx.Module):
             x, found = (jax.checkpoint(step) if self.config.remat else step)(x, part)
             routers |= {f"{index}/{name}": routing for name, routing in found.items()}
         return StackOutput(
-            live.where(x, jnp.zeros_like(x)),
+            x,
             mask,
             jnp.broadcast_to(mask.astype(float), (steps, *mask.shape)),
             jnp.where(mask, steps, 0),

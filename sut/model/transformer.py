@@ -1,5 +1,6 @@
 """The whole model, from token ids to logits."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from sut.config import ModelConfig
-from sut.kernels import Kernels
+from sut.kernels import Kernels, Live, select_kernels
 from sut.model.block import States
 from sut.model.dropout import Key, dropout, row_keys, split
 from sut.model.stack import Stack, StackOutput
@@ -74,7 +75,9 @@ class Transformer(nnx.Module):
         decoded = self.decoder(
             y, target != PADDING, encoded, threshold=threshold, key=decoder_key, kernels=kernels
         )
-        return ModelOutput(self.logits(decoded.states), {"encoder": encoded, "decoder": decoded})
+        live = (kernels or select_kernels(self.config.kernels))(decoded.mask)
+        logits = self.output_layer()(decoded.states, live)
+        return ModelOutput(logits, {"encoder": encoded, "decoder": decoded})
 
     def encode(
         self,
@@ -88,11 +91,12 @@ class Transformer(nnx.Module):
         x, mask = self.embed(source, embedding_key), source != PADDING
         return self.encoder(x, mask, threshold=threshold, key=stack_key, kernels=kernels)
 
-    @jax.named_scope("output_layer")
-    def logits(self, states: Float[Array, "*tokens width"]) -> Float[Array, "*tokens choices"]:
-        """The output layer, which shares its weights with the embedding."""
-        operands = (x.astype(self.config.dtype) for x in (states, self.embedding.embedding[...]))
-        return jnp.einsum("...d,vd->...v", *operands, preferred_element_type=float)
+    def output_layer(self) -> Callable[[States, Live], Float[Array, "batch length choices"]]:
+        """From states to logits, by the embedding's weights. A loop should ask for it once."""
+        kernel, dtype = self.embedding.embedding[...].T, self.config.dtype
+        return jax.named_scope("output_layer")(
+            lambda x, live: live.project(x.astype(dtype), kernel)
+        )
 
     def embed(self, ids: Ids, key: Key = None, start: Int[Array, ""] | int = 0) -> States:
         """`start` is the position of the first token."""
