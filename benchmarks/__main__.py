@@ -1,35 +1,75 @@
-"""`python -m benchmarks NAME`."""
+"""Time sut beside its baselines. `docs/performance.md` explains each benchmark."""
 
 import argparse
 import json
+from collections.abc import Sequence
+from pathlib import Path
 
-from benchmarks import experts
-from benchmarks.timing import environment
-from sut.tables import print_table
+from benchmarks import decode, experts, halting, models, scaling
+from benchmarks.output import plot_result, print_result
+from benchmarks.timing import Timer, environment
+from benchmarks.workloads import Options
+from sut import UserError
+from sut.kernels import resolve_kernels
 
-BENCHMARKS = {"experts": experts.run}
+BENCHMARKS = {
+    "experts": experts.run,
+    "halting": halting.run,
+    "models": models.run,
+    "decode": decode.run,
+    "scaling": scaling.run,
+}
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _build_parser()
+    arguments = parser.parse_intermixed_args(argv)
+    overrides = [word for word in arguments.words if "=" in word]
+    runs = [word for word in arguments.words if "=" not in word]
+    if len(runs) > (arguments.name == "halting"):
+        parser.error(f"unexpected {runs[-1]!r}: only `halting` takes a run, and only one")
+    if overrides and arguments.name == "experts":
+        parser.error("`experts` times one fixed layer, and takes no KEY=VALUE")
+    if arguments.repeats < 1 or (arguments.tokens is not None and arguments.tokens < 1):
+        parser.error("--tokens and --repeats must be at least 1")
+    plot = arguments.plot
+    if plot and not (plot.suffix in (".png", ".pdf", ".svg") and plot.parent.is_dir()):
+        parser.error("--plot takes a .png, .pdf or .svg file in a folder that exists")
+
+    options, timer = (
+        Options(arguments.dtype, arguments.tokens, overrides, *runs),
+        Timer(arguments.repeats),
+    )
+    try:
+        result = BENCHMARKS[arguments.name](options, timer)
+    except UserError as error:
+        parser.exit(2, f"benchmarks: error: {error}\n")
+    kernels = dict(word.split("=", 1) for word in overrides).get("model.kernels", "auto")
+    result |= {"times": timer.times, "dtype": options.dtype, "kernels": resolve_kernels(kernels)}
+    result |= environment()
+    if arguments.json:
+        print(json.dumps(result, indent=2))
+    else:
+        print_result(result)
+    if plot:
+        plot_result(result, arguments.name, plot)
+
+
+def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("name", choices=BENCHMARKS)
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="RUN|KEY=VALUE",
+        help="settings for each model and, for `halting`, a trained run",
+    )
     parser.add_argument("--json", action="store_true", help="print results as JSON")
-    parser.add_argument("--tokens", type=int, default=2048, help="default: 2048")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the times")
+    parser.add_argument("--tokens", type=int, help="in a batch, in place of the usual number")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
-    parser.add_argument("--repeats", type=int, default=9, help="default: 9")
-    arguments = parser.parse_args()
-    if min(arguments.tokens, arguments.repeats) < 1:
-        parser.error("--tokens and --repeats must be at least 1")
-
-    result = BENCHMARKS[arguments.name](arguments.tokens, arguments.dtype, arguments.repeats)
-    if arguments.json:
-        print(json.dumps(result | environment(), indent=2))
-        return
-    columns = ("median_ms", "q1_ms", "q3_ms", "compile_seconds")
-    rows = [(name, *(f"{time[c]:.2f}" for c in columns)) for name, time in result["times"].items()]
-    print_table(("case", *columns), rows)
-    print()
-    print_table(("ratio", ""), [(name, f"{x:.2f}") for name, x in result["ratios"].items()])
+    parser.add_argument("--repeats", type=int, default=9, help="the most rounds (default: 9)")
+    return parser
 
 
 if __name__ == "__main__":

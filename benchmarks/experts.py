@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, PyTree
 
-from benchmarks.timing import Case, time_cases
+from benchmarks.timing import Case, Timer
+from benchmarks.workloads import Options
 from sut.config import FeedForwardConfig
-from sut.kernels import Kernels, resolve_kernels, select_kernels
+from sut.kernels import Kernels, select_kernels
 from sut.kernels.grouped import Grouped, ragged_dot
 from sut.model import FeedForward, Routing
 
@@ -25,14 +26,14 @@ def cases(tokens: int, dtype: str) -> dict[str, Case]:
     def normal(*shape: int) -> Array:
         return jax.random.normal(next(keys), shape, dtype)
 
-    layer = jax.tree.map(lambda w: w.astype(dtype), FeedForward(WIDTH, LAYER, rngs=nnx.Rngs(0)))
+    layer = FeedForward(WIDTH, LAYER, dtype=dtype, rngs=nnx.Rngs(0))
     x, cotangent, everyone = (
         normal(1, tokens, WIDTH),
         normal(1, tokens, WIDTH),
         jnp.ones((1, tokens), bool),
     )
     ours = select_kernels()
-    routing = layer.router(x, ours(everyone))
+    routing = jax.jit(lambda layer, x: layer.router(x, ours(everyone)))(layer, x)
 
     def experts(kernels: Kernels, mask: Array) -> Case:
         def mix(weights: tuple[FeedForward, Array, Array], chosen: Array, mask: Array) -> Array:
@@ -57,24 +58,17 @@ def cases(tokens: int, dtype: str) -> dict[str, Case]:
     }
 
 
-def run(tokens: int, dtype: str, repeats: int) -> dict[str, Any]:
-    times = time_cases(cases(tokens, dtype), repeats)
-    median = {name: time["median_ms"] for name, time in times.items()}
+def run(options: Options, timer: Timer) -> dict[str, Any]:
+    tokens = options.tokens or 2048
+    timer.compare(cases(tokens, options.dtype), seconds=90)
     return {
         "ratios": {
-            "time_over_floor": median["sparse"] / median["floor"],
-            "time_with_router_over_floor": median["sparse_with_router"] / median["floor"],
-            "speedup_over_ragged_dot": median["ragged_dot"] / median["sparse"],
-            "time_with_half_halted": median["sparse_half_halted"] / median["sparse"],
+            "time_over_floor": timer.ratio("sparse", "floor"),
+            "time_with_router_over_floor": timer.ratio("sparse_with_router", "floor"),
+            "speedup_over_ragged_dot": timer.ratio("ragged_dot", "sparse"),
+            "time_with_half_halted": timer.ratio("sparse_half_halted", "sparse"),
         },
-        "times": times,
-        "shapes": {
-            "tokens": tokens,
-            "width": WIDTH,
-            **LAYER.model_dump(exclude={"sample_last"}),
-            "dtype": dtype,
-        },
-        "kernels": resolve_kernels("auto"),
+        "shapes": {"tokens": tokens, "width": WIDTH, **LAYER.model_dump(exclude={"sample_last"})},
     }
 
 

@@ -47,6 +47,10 @@ class Timer:
     def call(self, case: Case) -> Any:
         return self.compiled(case).program(*case.arguments)
 
+    def trial(self, case: Case) -> float:
+        """The seconds of one call."""
+        return _warm_up(self.compiled(case).program, case.arguments)
+
     def compare(self, cases: Mapping[str, Case], seconds: float) -> None:
         """Each round runs every case once, so that a busy machine slows them all alike.
 
@@ -54,7 +58,10 @@ class Timer:
         """
         print(f"timing {', '.join(cases)}", file=sys.stderr)
         runs = {name: (self.compiled(case).program, case.arguments) for name, case in cases.items()}
-        calls = {name: _warm_up(*run) for name, run in runs.items()}
+        # Short programs run in bursts, to time them and not the wait for them.
+        calls = {
+            n: max(1, int(SHORTEST_SAMPLE_SECONDS / _warm_up(*run))) for n, run in runs.items()
+        }
         samples: dict[str, list[float]] = {name: [] for name in cases}
         deadline = time.perf_counter() + seconds
         for done in range(self.repeats):
@@ -86,12 +93,10 @@ def peak_bytes(program: jax.stages.Compiled) -> int:
     return usage.argument_size_in_bytes + usage.output_size_in_bytes + usage.temp_size_in_bytes
 
 
-def _warm_up(program: jax.stages.Compiled, arguments: tuple[Any, ...]) -> int:
-    """How many calls make one sample. Short programs run in bursts, to time them and not waits."""
+def _warm_up(program: jax.stages.Compiled, arguments: tuple[Any, ...]) -> float:
+    """The seconds of a call, after a first one if setting up could have been much of that."""
     seconds = _seconds_per_call(program, arguments, 1)
-    if seconds < 1:
-        seconds = _seconds_per_call(program, arguments, 1)
-    return max(1, int(SHORTEST_SAMPLE_SECONDS / seconds))
+    return seconds if seconds > 2 else _seconds_per_call(program, arguments, 1)
 
 
 def _seconds_per_call(

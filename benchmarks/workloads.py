@@ -6,27 +6,25 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, PyTree
 
-from benchmarks.timing import Case
+from benchmarks.timing import Case, Timer
 from sut.config import LossConfig
 from sut.config_files import load_config
 from sut.inference.cost import components
 from sut.model import Stack, Transformer
 from sut.model.block import States
 from sut.model.transformer import Ids
-from sut.model.weights import weights_of, with_weights
+from sut.model.weights import blueprint, weights_of, with_weights
 from sut.tasks import make_task
 from sut.training.losses import mim, total_loss
 
 StackDepths = dict[str, Array]
 NEVER_HALTS = -50.0
-LOGIT_SPREAD = 15  # Times the halting head's first weights, for logits about 1.5 apart.
+WMT_BATCH, LOGIC_BATCH = (64, 32), (128, 40)
 
 
 class Options(NamedTuple):
-    repeats: int = 9
     dtype: str = "float32"
     tokens: int | None = None  # In place of the benchmark's own batch.
     overrides: Sequence[str] = ()  # Of each model's config.
@@ -38,18 +36,16 @@ class Workload(NamedTuple):
     ids: Ids  # Both the source and the target. No row is padded.
 
     @classmethod
-    def of(
-        cls, preset: str, rows: int, length: int, options: Options, *overrides: str
-    ) -> "Workload":
+    def of(cls, preset: str, batch: tuple[int, int], options: Options, *overrides: str) -> Self:
         """With halting on, if the model has it, but no token halted."""
         settings = ["model.dropout=0", f"model.dtype={options.dtype}", "model.halting_bias=0"]
         config = load_config(preset, [*settings, *overrides, *options.overrides])
         symbols = make_task(config).symbols
-        rng = np.random.default_rng(0)
-        model = jax.jit(lambda: Transformer(config.model, symbols, rngs=nnx.Rngs(0)))()
-        rows = max(1, options.tokens // length) if options.tokens else rows
+        rng, model = np.random.default_rng(0), blueprint(config.model, symbols)
+        weights = {name: _drawn(name, x.shape, rng) for name, x in weights_of(model).items()}
+        rows, length = max(1, options.tokens // batch[1]) if options.tokens else batch[0], batch[1]
         ids = jnp.asarray(rng.integers(symbols.size, size=(rows, length)), jnp.int32)
-        return cls(model, ids).biased(NEVER_HALTS)
+        return cls(with_weights(model, jax.device_put(weights)), ids).biased(NEVER_HALTS)
 
     def biased(self, bias: float) -> Self:
         """One hidden unit of each halting head becomes a constant, so nothing is recompiled."""
@@ -57,22 +53,34 @@ class Workload(NamedTuple):
         for head in (
             n.removesuffix("out.kernel") for n in weights if n.endswith("head.out.kernel")
         ):
-            hidden, out = weights[f"{head}hidden.kernel"], weights[f"{head}out.kernel"]
-            spread = out * (LOGIT_SPREAD * 0.1 * len(out) ** -0.5 / out[1:].std())
-            weights[f"{head}hidden.kernel"] = hidden.at[:, 0].set(0)
-            weights[f"{head}hidden.bias"] = weights[f"{head}hidden.bias"].at[0].set(10)
-            weights[f"{head}out.kernel"] = spread.at[0].set(jnp.array([0, bias / 10]))
+            for name, place, value in [
+                ("hidden.kernel", np.s_[:, 0], 0),
+                ("hidden.bias", 0, 10),
+                ("out.kernel", 0, np.array([0, bias / 10])),
+            ]:
+                weights[head + name] = weights[head + name].at[place].set(value)
         return self._replace(model=with_weights(self.model, weights))
 
-    def half_halted(self, depths: Callable[[Self], StackDepths]) -> Self:
-        """Biased so that half of the token-steps in `depths` are skipped, to within 1%."""
-        low, high = -4.0, 12.0
-        for _ in range(12):
-            trial = self.biased((low + high) / 2)
-            if abs(error := self.steps_skipped(depths(trial)) - 0.5) < 0.01:
+    def half_halted(self, program: Callable[[Self], Case], timer: Timer) -> Self:
+        """Biased so that the program skips half of its token-steps, to within 1% if it can."""
+        low, high = (-6.0, -0.5), (14.0, 0.35)  # Biases, with about the error that each gives.
+        for _ in range(10):
+            bias = (low[0] * high[1] - high[0] * low[1]) / (high[1] - low[1])
+            trial = self.biased(bias)
+            if abs(error := self.steps_skipped(timer.call(program(trial))[-1]) - 0.5) < 0.01:
                 break
-            low, high = (low, (low + high) / 2) if error > 0 else ((low + high) / 2, high)
+            # The Illinois rule: halving the error of the end that stays keeps it from stalling.
+            if error > 0:
+                low, high = (low[0], low[1] / 2), (bias, error)
+            else:
+                low, high = (bias, error), (high[0], high[1] / 2)
         return trial
+
+    def fastest(self, program: Callable[[Self], Case], timer: Timer) -> Self:
+        """For a dense baseline: on our back end or as plain XLA, whichever a trial finds faster."""
+        config = self.model.config.model_copy(update={"kernels": "reference"})
+        plain = with_weights(blueprint(config, self.model.symbols), weights_of(self.model))
+        return min(self, self._replace(model=plain), key=lambda w: timer.trial(program(w)))
 
     def steps_skipped(self, depths: StackDepths) -> float:
         every = np.concatenate([np.ravel(depth) for depth in depths.values()])
@@ -96,14 +104,22 @@ class Workload(NamedTuple):
     def train_encoder(self) -> Case:
         return Case(_train_encoder, (self.model.encoder, *self._embedded()))
 
-    def run_whole(self) -> Case:
-        return Case(_run_whole, (self.model, self.ids))
-
     def train_whole(self) -> Case:
         return Case(_train_whole, (self.model, self.ids))
 
     def _embedded(self) -> tuple[States, Array]:
-        return self.model.embed(self.ids), self.ids >= 0
+        return _embed(self.model, self.ids), self.ids >= 0
+
+
+_embed = jax.jit(Transformer.embed)
+
+
+def _drawn(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+    """At the scales of a new model, but for the halting head, whose logits are to vary by token."""
+    if name.endswith(("bias", "scale")):
+        return np.full(shape, name.endswith("scale"), np.float32)
+    inputs = shape[-2] if name.endswith("kernel") else shape[-1] if "embedding" in name else 1
+    return rng.standard_normal(shape, np.float32) * inputs**-0.5
 
 
 def _encode(encoder: Stack, x: States, mask: Array) -> tuple[States, StackDepths]:
@@ -118,11 +134,6 @@ def _train_encoder(encoder: Stack, x: States, mask: Array) -> tuple[PyTree, Stac
         return (output.states * x).mean() + regularisers, {"encoder": output.depth}
 
     return jax.grad(loss, (0, 1), has_aux=True)(encoder, x)
-
-
-def _run_whole(model: Transformer, ids: Ids) -> tuple[Array, StackDepths]:
-    output = model(ids, ids)
-    return output.logits, {name: stack.depth for name, stack in output.stacks.items()}
 
 
 def _train_whole(model: Transformer, ids: Ids) -> tuple[PyTree, StackDepths]:

@@ -1,21 +1,56 @@
-"""The benchmark times like for like. How fast anything is, is not tested here."""
+"""The benchmarks time like for like. How fast anything is, is not tested here."""
+
+import json
 
 import jax
 import numpy as np
+import pytest
 
-from benchmarks import experts
-from benchmarks.timing import Case, time_cases
+from benchmarks import decode, experts
+from benchmarks.__main__ import main
+from benchmarks.timing import Case, Timer
+from benchmarks.workloads import Options, Workload
+
+TINY_WMT = [
+    "model.width=16",
+    "model.attention.experts=1",
+    "model.attention.top_k=1",
+    "model.attention.head_dim=4",
+    "model.feed_forward.hidden=8",
+    "data.vocabulary_size=300",
+]
 
 
 def test_the_sparse_layer_and_its_baseline_compute_the_same():
     cases = experts.cases(tokens=8, dtype="float32")
-    ours, baseline = (
-        jax.jit(cases[n].function)(*cases[n].arguments) for n in ("sparse", "ragged_dot")
-    )
+    ours, baseline = (Timer(1).call(cases[name]) for name in ("sparse", "ragged_dot"))
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(baseline), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-3)
 
 
-def test_each_case_gets_ordered_quartiles():
-    times = time_cases({"sine": Case(jax.numpy.sin, (np.ones(9),))}, repeats=3)["sine"]
+def test_each_case_gets_ordered_quartiles_and_its_memory():
+    timer = Timer(repeats=5)
+    timer.compare({"sine": Case(jax.numpy.sin, (np.ones(1000, np.float32),))}, seconds=0)
+    times = timer.times["sine"]
     assert 0 < times["q1_ms"] <= times["median_ms"] <= times["q3_ms"]
+    assert (times["rounds"], times["peak_memory_mb"]) == (3, 0.008)
+
+
+def test_the_biased_head_halts_half_the_steps_unevenly_within_a_sentence():
+    timer, full = Timer(1), Workload.of("wmt14-base", (16, 32), Options(overrides=TINY_WMT))
+    half = full.half_halted(Workload.encode, timer)
+    assert timer.compiled(half.encode()) is timer.compiled(full.encode())
+    assert (timer.call(full.encode())[-1]["encoder"] == 6).all()
+    depths = np.asarray(timer.call(half.encode())[-1]["encoder"])
+    assert depths.mean() == pytest.approx(3, abs=0.06)
+    assert (np.ptp(depths, axis=1) > 0).all()
+
+
+def test_a_benchmark_gives_json_and_a_plot(capsys, tmp_path):
+    plot = tmp_path / "decode.svg"
+    main(["decode", *TINY_WMT, "--tokens", "64", "--repeats", "1", "--json", "--plot", str(plot)])
+    result = json.loads(capsys.readouterr().out)
+    none, half = (result["times"][name]["median_ms"] for name in ("none_halted", "half_halted"))
+    assert result["ratios"] == {"speedup_from_halting": pytest.approx(none / half)}
+    assert result["shapes"]["output_tokens"] == decode.SEARCH.length_extra
+    assert "half_halted" in plot.read_text()

@@ -63,7 +63,8 @@ class Attention(nnx.Module):
 
     def remember(self, x: Float[Array, "batch positions width"], live: Live) -> Memory:
         """The keys and values of the live tokens of `x`."""
-        return Memory(*live.map(self.key_and_value, x), live.mask)
+        keys, values = live.map(self.key_and_value, x)
+        return Memory(keys, values, live.mask)
 
     @jax.named_scope("keys_and_values")
     def key_and_value(

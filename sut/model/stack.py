@@ -89,10 +89,12 @@ class Stack(nnx.Module):
         def run_block(step: Step, memory: Any) -> tuple[States, Any, dict[str, Routing]]:
             # A halted token's key and value are made once more, if anyone is left to read them.
             stale = kernels(step.changed & step.live.mask.any(1, keepdims=True))
-            memory = stale.update(lambda _, s: block.key_and_value(s), memory, step.s)
+            keys, values = stale.update(lambda _, s: block.key_and_value(s), memory, step.s)
             step_key = None if key is None else jax.random.fold_in(key, step.number)
-            h, routers = block(step.h, Memory(*memory, mask), source_memory, step.live, step_key)
-            return h, memory, routers
+            h, routers = block(
+                step.h, Memory(keys, values, mask), source_memory, step.live, step_key
+            )
+            return h, (keys, values), routers
 
         empty = jnp.zeros((*mask.shape, attention.heads, attention.head_dim), self.config.dtype)
         looped = self.loop(
@@ -120,8 +122,8 @@ class Stack(nnx.Module):
 
         def run_block(block: Block, x: States, key: Key) -> tuple[States, dict[str, Routing]]:
             source_memory = source and block.remember_source(source.states, kernels(source.mask))
-            own = Memory(*live.map(block.key_and_value, x), live.mask)
-            return block(x, own, source_memory, live, key)
+            keys, values = live.map(block.key_and_value, x)
+            return block(x, Memory(keys, values, mask), source_memory, live, key)
 
         routers: dict[str, Routing] = {}
         for index, (block, part) in enumerate(zip(self.blocks, split(key, steps), strict=True)):
