@@ -30,7 +30,7 @@ class Timer:
     """Compiles each function once for each shape of its arguments."""
 
     def __init__(self, repeats: int) -> None:
-        self.repeats = repeats
+        self.repeats, self.fewest = repeats, min(repeats, FEWEST_ROUNDS)
         self.times: Times = {}  # Of every case so far.
         self._samples: dict[str, list[float]] = {}
         self._programs: dict[Any, Compiled] = {}
@@ -48,38 +48,39 @@ class Timer:
         return self.compiled(case).program(*case.arguments)
 
     def trial(self, case: Case) -> float:
-        """The seconds of one call."""
-        return _warm_up(self.compiled(case).program, case.arguments)
+        """The seconds of a call, after a first one if setting up could have been much of that."""
+        run = (self.compiled(case).program, case.arguments, 1)
+        seconds = _seconds_per_call(*run)
+        return seconds if seconds > 2 else _seconds_per_call(*run)
 
     def compare(self, cases: Mapping[str, Case], seconds: float) -> None:
-        """Each round runs every case once, so that a busy machine slows them all alike.
-
-        There are `repeats` rounds, or fewer, down to three, if they take over `seconds`.
-        """
+        """Each round runs every case once, so that a busy machine slows them all alike."""
         print(f"timing {', '.join(cases)}", file=sys.stderr)
-        runs = {name: (self.compiled(case).program, case.arguments) for name, case in cases.items()}
-        # Short programs run in bursts, to time them and not the wait for them.
-        calls = {
-            n: max(1, int(SHORTEST_SAMPLE_SECONDS / _warm_up(*run))) for n, run in runs.items()
-        }
-        samples: dict[str, list[float]] = {name: [] for name in cases}
-        deadline = time.perf_counter() + seconds
-        for done in range(self.repeats):
-            if done >= FEWEST_ROUNDS and time.perf_counter() > deadline:
-                break
-            for name, run in runs.items():
-                samples[name].append(_seconds_per_call(*run, calls[name]))
-        self._samples |= samples
+        runs = {}
+        for name, case in cases.items():
+            # Short programs run in bursts, to time them and not the wait for them.
+            calls = max(1, int(SHORTEST_SAMPLE_SECONDS / self.trial(case)))
+            runs[name] = (self.compiled(case).program, case.arguments, calls)
+        self.record(lambda: {name: _seconds_per_call(*run) for name, run in runs.items()}, seconds)
         for name, case in cases.items():
             program, compile_seconds = self.compiled(case)
-            q1, median, q3 = (1e3 * np.percentile(samples[name], [25, 50, 75])).tolist()
+            memory = peak_bytes(program) / 1e6
+            self.times[name] |= {"compile_seconds": compile_seconds, "peak_memory_mb": memory}
+
+    def record(self, one_round: Callable[[], dict[str, float]], seconds: float) -> None:
+        """`repeats` rounds, or fewer, down to three, if they take over `seconds`."""
+        rounds: list[dict[str, float]] = []
+        deadline = time.perf_counter() + seconds
+        while len(rounds) < (self.repeats if time.perf_counter() < deadline else self.fewest):
+            rounds.append(one_round())
+        for name in rounds[0]:
+            self._samples[name] = samples = [found[name] for found in rounds]
+            q1, median, q3 = (1e3 * np.percentile(samples, [25, 50, 75])).tolist()
             self.times[name] = {
                 "median_ms": median,
                 "q1_ms": q1,
                 "q3_ms": q3,
-                "rounds": len(samples[name]),
-                "compile_seconds": compile_seconds,
-                "peak_memory_mb": peak_bytes(program) / 1e6,
+                "rounds": len(rounds),
             }
 
     def ratio(self, name: str, other: str) -> float:
@@ -91,12 +92,6 @@ def peak_bytes(program: jax.stages.Compiled) -> int:
     """The compiler's own plan: arguments, results and scratch space."""
     usage: Any = program.memory_analysis()
     return usage.argument_size_in_bytes + usage.output_size_in_bytes + usage.temp_size_in_bytes
-
-
-def _warm_up(program: jax.stages.Compiled, arguments: tuple[Any, ...]) -> float:
-    """The seconds of a call, after a first one if setting up could have been much of that."""
-    seconds = _seconds_per_call(program, arguments, 1)
-    return seconds if seconds > 2 else _seconds_per_call(program, arguments, 1)
 
 
 def _seconds_per_call(
