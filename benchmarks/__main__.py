@@ -10,6 +10,7 @@ from benchmarks.output import plot_result, print_result
 from benchmarks.timing import Timer, environment
 from benchmarks.workloads import Options
 from sut import UserError
+from sut.allocator import keep_freed_memory
 from sut.kernels import resolve_kernels
 
 BENCHMARKS = {
@@ -73,4 +74,5 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()
     main()

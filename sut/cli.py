@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from sut import __version__
+from sut.allocator import keep_freed_memory
 from sut.defaults import FIGURE_FORMATS, REPORT_EXAMPLES, REPORT_LIMIT, THRESHOLDS
 from sut.errors import DivergedError, StoppedError, UserError
 
@@ -24,6 +25,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parse(argv)
+        keep_freed_memory()
         from sut import commands
 
         with commands.runtime(arguments):

@@ -71,3 +71,14 @@ def test_inference_batches_hold_each_input_once(lengths):
         assert lengths[members].max() <= length
         seen += members.tolist()
     assert sorted(seen) == list(range(len(lengths)))
+
+
+@settings(max_examples=10)
+@given(LENGTHS, st.integers(0, 20))
+def test_each_host_reads_only_its_own_rows_of_the_same_batch(lengths, update):
+    batches = batches_of(lengths)
+    whole = batches[update].source
+    for host in range(2):
+        own = np.arange(len(whole)) % 2 == host
+        share = batches.share(update, lambda rows, own=own: own).source
+        np.testing.assert_array_equal(share, np.where(own[:, None], whole, PADDING))

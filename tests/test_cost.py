@@ -1,11 +1,13 @@
+import jax
+import jax.extend
 import numpy as np
 import pytest
 
 from sut.config_files import load_config
-from sut.inference.cost import count_macs, without_halting
+from sut.inference.cost import count_macs, macs_by_component, without_halting, without_sparsity
 from sut.model.weights import blueprint, weights_of
 from sut.tasks import make_task
-from tests.support import SYMBOLS, small_config
+from tests.support import SYMBOLS, random_ids, small_config
 
 
 @pytest.mark.parametrize(
@@ -39,3 +41,68 @@ def test_a_count_by_hand_with_halting_and_padding():
     assert count_macs(config, SYMBOLS, depths) == 7 * step + 8 * key_and_value + classifier
     every_step = count_macs(config, SYMBOLS, without_halting(config, depths))
     assert every_step == 12 * (step + key_and_value) + classifier
+    assert macs_by_component(config, SYMBOLS, depths) == {
+        "attention_experts": 7 * 2 * 8 * 2 * 16,
+        "feed_forward_experts": 7 * 2 * 2 * 16 * 12,
+        "keys_and_values": 8 * key_and_value,
+        "attention_scores": 7 * 2 * 8 * (3 + 5 + 3),
+        "routers": 7 * routers,
+        "halting_head": 7 * 16 * (16 + 2),
+        "output_layer": classifier,
+    }
+
+
+def xla_macs(function, *arguments):
+    """XLA's count for each of the function's matrix products, added up."""
+    jaxpr, macs = jax.make_jaxpr(function)(*arguments).jaxpr, 0
+    for equation in equations(jaxpr):
+        if equation.primitive.name == "dot_general":
+            product = jax.jit(lambda *x, e=equation: e.primitive.bind(*x, **e.params))
+            shapes = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars]
+            macs += product.lower(*shapes).cost_analysis()["flops"] / 2
+    return macs
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"tied": False, "halting": False, "steps": 3},
+        {"steps": 1},  # XLA counts a loop's body once.
+    ],
+)
+def test_the_count_is_xlas_own_for_an_unrolled_dense_model(changes):
+    layers = {"attention": {"heads": 4, "head_dim": 64}, "feed_forward": {"hidden": 1024}}
+    config = small_config(width=512, kernels="reference", **layers, **changes)
+    model, source, target = (
+        blueprint(config, SYMBOLS),
+        random_ids([12] * 2, 12),
+        random_ids([7] * 2, 7),
+    )
+    depths = {"encoder": np.full((2, 12), config.steps), "decoder": np.full((2, 7), config.steps)}
+    ours = count_macs(config, SYMBOLS, depths)
+
+    def forward(model):
+        return model(source, target)
+
+    assert ours == xla_macs(forward, model)
+    # The whole program also has norms, softmaxes and activations.
+    whole = jax.jit(forward).lower(model).cost_analysis()["flops"] / 2
+    assert ours < whole < 1.03 * ours
+
+
+def test_without_sparsity_every_token_takes_every_expert():
+    depths = {"encoder": np.array([[4, 4]])}
+    config = small_config(layout="classifier")
+    sparse, dense = (
+        macs_by_component(c, SYMBOLS, depths) for c in (config, without_sparsity(config))
+    )
+    assert dense["feed_forward_experts"] == sparse["feed_forward_experts"] * 4 / 2
+    assert dense["attention_experts"] == sparse["attention_experts"] * 3 / 2
+    assert dense["routers"] == sparse["routers"]

@@ -57,7 +57,7 @@ def everything(kernels, floats, mask, chosen):
         lambda x, _: jnp.sin(x),
     )
     z = live.map_experts(both, chosen, Pairs(x[:, :, None], floats["gates"]))
-    z = live.project(z, floats["down"].kernel[1]) / 5
+    z = live.linear(z, floats["down"].kernel[1], floats["scale"]) / 5
     return live.update(lambda old, y, z: old * y + z, floats["old"], y, z)
 
 

@@ -88,7 +88,7 @@ DENSE = {"attention": {"heads": 2, "head_dim": 8}, "feed_forward": {"hidden": 12
 VARIANTS = {
     "SUT with dropout": {"dropout": 0.2, "norm": "pre", "segment_embedding": True},
     "fixed-depth UT": {**DENSE, "halting": False, "layout": "encoder-decoder"},
-    "Transformer": {**DENSE, "halting": False, "tied": False, "steps": 2},
+    "Transformer": {**DENSE, "halting": False, "tied": False, "steps": 2, "remat": True},
     "one head per expert": {
         "attention": {"experts": 4, "top_k": 3, "heads": 1, "head_dim": 4, "sample_last": True},
         "feed_forward": {"experts": 2, "top_k": 1, "hidden": 12},
@@ -132,6 +132,43 @@ def test_the_program_does_not_grow_with_the_number_of_tied_steps():
         return str(jax.make_jaxpr(gradient)(model, random_ids([5], 5))).count(" = ")
 
     assert program_lines(3) == program_lines(48)
+
+
+def test_inference_memory_does_not_grow_with_the_number_of_steps():
+    def scratch_bytes(steps):
+        model = blueprint(small_config(layout="classifier", steps=steps), SYMBOLS)
+        run = jax.jit(lambda model, ids: model(ids).logits)
+        return (
+            run.lower(model, random_ids([64] * 8, 64))
+            .compile()
+            .memory_analysis()
+            .temp_size_in_bytes
+        )
+
+    assert scratch_bytes(48) < 1.01 * scratch_bytes(3)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "tiled"])
+def test_bfloat16_keeps_weights_routing_and_halting_in_float32(kernels):
+    def gradients(dtype):
+        def loss(model):
+            output = model(random_ids([7, 3, 0], 7))
+            return jnp.sin(output.logits).sum(), output.stacks["encoder"]
+
+        model = small_model(layout="classifier", threshold=1, steps=2, dtype=dtype, kernels=kernels)
+        found, stack = jax.jit(jax.grad(loss, has_aux=True))(model)
+        kept = (
+            found,
+            stack.states,
+            stack.remaining,
+            stack.usage,
+            stack.routing["feed_forward"].gates,
+        )
+        assert {x.dtype for x in jax.tree.leaves(kept)} == {np.dtype("float32")}
+        return np.concatenate([np.ravel(x) for x in jax.tree.leaves(found)])
+
+    exact, rounded = gradients("float32"), gradients("bfloat16")
+    assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.1
 
 
 def test_a_new_threshold_compiles_nothing():

@@ -73,7 +73,7 @@ def three_updates(mesh):
     state = TrainState(weights, updater.optimizer.init(weights))
     state = jax.device_put(state, layout.shardings(state))
     rows, history = updater.fitted_rows(13), []
-    program = updater.lower(((rows, 9), (rows, 1))).compile()
+    program = updater.trace(((rows, 9), (rows, 1))).lower().compile()
     for done in range(3):
         # Some devices get long rows, some short ones and some none.
         lengths = [9, 9, 9, 9, 1, 2, 7, 4, 5, 9, 3, 1, 8]

@@ -25,6 +25,10 @@ def test_a_run_learns_and_logs(finished_run):
     assert sum(records[-1]["expert_load"]["encoder/feed_forward"]) == pytest.approx(1, abs=1e-4)
     depths = records[-1]["halting_depth"]["encoder"]
     assert np.dot(depths, [1, 2, 3]) == pytest.approx(records[-1]["mean_depth"], abs=1e-4)
+    for record in records:
+        flops = 6 * record["macs"] / record["tokens"] * record["tokens_per_second"]
+        assert record["model_flops_per_second"] == pytest.approx(flops)
+        assert record["model_flop_utilisation"] > 0
     (events,) = (finished_run / "tensorboard").iterdir()
     assert b"expert_load/encoder/feed_forward/3" in events.read_bytes()
     assert load_config(finished_run / "config.yaml") == load_config(TINY)
@@ -41,8 +45,11 @@ def test_the_latest_and_the_best_checkpoint_are_kept(finished_run):
 def test_raising_the_updates_continues_the_run(run, command):
     before = read_metrics(run)
     backup = shutil.copytree(run / "checkpoints/40", run / "checkpoints/40-backup")
-    result = command("train", TINY, "train.updates=48", "--out", run, "--json")
+    settings = ["train.updates=48", "train.profile_after=42", "train.profile_updates=2"]
+    result = command("train", TINY, *settings, "--out", run, "--json")
     assert result.status == 0
+    assert len(list(run.glob("profile/**/*.xplane.pb"))) == 1
+    assert " kernels on 1 × " in result.err
     assert "resuming after update 40" in result.err
     assert "tokens/s" in result.err
     assert len(json.loads(result.out)["splits"]) == 14

@@ -45,10 +45,13 @@ class Exchange(Live):
     ) -> Any:
         return self.local.update_by_sequence(function, state, tokens, sequences)
 
-    def project(
-        self, x: Float[Array, "batch length inputs"], kernel: Float[Array, "inputs outputs"]
+    def linear(
+        self,
+        x: Float[Array, "batch length inputs"],
+        kernel: Float[Array, "inputs outputs"],
+        bias: Float[Array, " outputs"] | None = None,
     ) -> Float[Array, "batch length outputs"]:
-        return self.local.project(x, kernel)
+        return self.local.linear(x, kernel, bias)
 
     def _dispatch(
         self, experts: Experts, chosen: Int[Array, "batch length k"], pairs: Pairs

@@ -93,13 +93,22 @@ class Live(ABC):
         result = self.map(lambda rows: only.run(plain_linear, rows), rows)
         return result[:, :, None] if pairs.gates is None else result
 
-    def project(
-        self, x: Float[Array, "batch length inputs"], kernel: Float[Array, "inputs outputs"]
+    def linear(
+        self,
+        x: Float[Array, "batch length inputs"],
+        kernel: Float[Array, "inputs outputs"],
+        bias: Float[Array, " outputs"] | None = None,
     ) -> Float[Array, "batch length outputs"]:
-        """A large product, in the type of `x` but with a float32 result. Other tokens get zero."""
-        return self.map(
-            lambda x: jnp.dot(x, kernel.astype(x.dtype), preferred_element_type=float), x
-        )
+        """`x @ kernel + bias`, taken in the type of `x` and given in float32.
+
+        Other tokens' rows may hold anything. It can be faster than the same through `map`.
+        """
+
+        def product(x: Float[Array, "rows inputs"]) -> Float[Array, "rows outputs"]:
+            y = jnp.dot(x, kernel.astype(x.dtype), preferred_element_type=float)
+            return y if bias is None else y + bias[None]
+
+        return self.map(product, x)
 
     @abstractmethod
     def _dispatch(

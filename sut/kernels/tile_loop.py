@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Int, PyTree
 
 Index = Int[Array, "turns *rows"]
@@ -58,7 +59,8 @@ def tile_loop(
     )
     plan = _Plan(turns, [*indices, *[None] * len(closed_over)], write)
     found = _loop(_Body(flat, results, mode), plan, [*map(jnp.asarray, arrays), *closed_over])
-    return jax.tree.unflatten(structure, found)
+    # `jax.checkpoint` redoes a while loop whatever its policy, but can keep a result with a name.
+    return jax.tree.unflatten(structure, [checkpoint_name(x, "tiles") for x in found])
 
 
 def _tile_shapes(read: Read) -> PyTree:

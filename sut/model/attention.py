@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from sut.config import AttentionConfig
 from sut.kernels import Experts, Live, Pairs
 from sut.model.dropout import Key, dropout, row_keys, split
-from sut.model.experts import ExpertLinear
+from sut.model.experts import ExpertLinear, dense
 from sut.model.relative import relative_scores
 from sut.model.router import Router, Routing
 
@@ -61,16 +61,21 @@ class Attention(nnx.Module):
         table = (config.heads, config.head_dim, 2 * config.window + 1)
         self.relative = nnx.Param(jax.random.normal(rngs.params(), table)) if relative else None
 
-    def remember(self, x: Float[Array, "batch positions width"], live: Live) -> Memory:
-        """The keys and values of the live tokens of `x`."""
-        keys, values = live.map(self.key_and_value, x)
-        return Memory(keys, values, live.mask)
-
     @jax.named_scope("keys_and_values")
-    def key_and_value(
-        self, x: Float[Array, "rows width"]
-    ) -> tuple[Float[Array, "rows heads head_dim"], Float[Array, "rows heads head_dim"]]:
-        return self._split_heads(self.key(x)), self._split_heads(self.value(x))
+    def remember(
+        self, x: Float[Array, "batch positions width"], live: Live, old: Memory | None = None
+    ) -> Memory:
+        """The keys and values of the live tokens of `x`. Other tokens keep their `old` ones."""
+        old = old or self.empty_memory(live.mask)
+        new = [self._split_heads(dense(layer, x, live)) for layer in (self.key, self.value)]
+        keys, values = live.update(
+            lambda _, *new: [x.astype(self.dtype) for x in new], [*old[:2]], *new
+        )
+        return Memory(keys, values, old.mask)
+
+    def empty_memory(self, mask: Bool[Array, "batch positions"]) -> Memory:
+        zeros = jnp.zeros((*mask.shape, self.config.heads, self.config.head_dim), self.dtype)
+        return Memory(zeros, zeros, mask)
 
     @jax.named_scope("attention")
     def __call__(

@@ -31,15 +31,14 @@ class Residual(nnx.Module):
         self.dropout = config.dropout
         self.norm = layer_norm(config.width, rngs)
 
-    def enter(self, h: Rows) -> Rows:
-        return self.norm(h) if self.pre_norm else h
+    def enter(self, h: States, live: Live) -> States:
+        return live.map(self.norm, h) if self.pre_norm else h
 
     def __call__(
         self, sublayer: Sublayer, h: States, live: Live, key: Key
     ) -> tuple[States, Routing]:
         sublayer_key, dropout_key = split(key, 2)
-        x = live.map(self.enter, h) if self.pre_norm else h
-        change, routing = sublayer(x, live=live, key=sublayer_key)
+        change, routing = sublayer(self.enter(h, live), live=live, key=sublayer_key)
         keys = row_keys(dropout_key, self.dropout, h.shape[:2])
         return live.update(self._add, change.astype(h.dtype), h, keys), routing
 
@@ -60,9 +59,10 @@ class Block(nnx.Module):
         names = ["self_attention", *["cross_attention"] * cross, "feed_forward"]
         self.residuals = nnx.Dict({name: Residual(config, rngs=rngs) for name in names})
 
-    def key_and_value(self, s: Rows) -> tuple[Array, Array]:
-        """What tokens with these outputs offer to self-attention."""
-        return self.self_attention.key_and_value(self.residuals["self_attention"].enter(s))
+    def remember(self, s: States, live: Live, old: Memory | None = None) -> Memory:
+        """The self-attention keys and values of the live tokens of `s`."""
+        x = self.residuals["self_attention"].enter(s, live)
+        return self.self_attention.remember(x, live, old)
 
     def remember_source(self, states: States, live: Live) -> Memory | None:
         """The cross-attention keys and values of an encoder's output, which takes no norm."""

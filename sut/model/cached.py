@@ -92,7 +92,7 @@ class CachedDecoder:
         )
         # At every step deeper than a token went, later tokens see its output.
         early = self.kernels(mask & (looped.depth < steps))
-        frozen = early.map(self.stack.blocks[0].key_and_value, looped.output)
+        frozen = self.stack.blocks[0].remember(looped.output, early)[:2]
         halted = (jnp.arange(steps)[:, None, None] >= looped.depth[None])[..., None, None]
         new = jax.tree.map(lambda a, b: jnp.where(halted, a[None], b), frozen, looped.records)
         return looped.output, looped.depth, new
@@ -111,7 +111,7 @@ class CachedDecoder:
         self, index: int, step: Step, position: Int[Array, ""], cache: Cache
     ) -> tuple[States, _Entry]:
         block, places = self.stack.blocks[index], jnp.arange(cache.writer.shape[1])[None]
-        new = step.live.map(block.key_and_value, step.s)
+        new = block.remember(step.s, step.live)[:2]
 
         def fetch(address: tuple[Int[Array, "groups positions"], _Entry]) -> Memory:
             writer, new = address

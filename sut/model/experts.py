@@ -1,10 +1,11 @@
-"""The weights of a bank of experts."""
+"""Linear layers as the back ends take them: a bank of experts, or one for all tokens."""
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
-from sut.kernels import ExpertWeights
+from sut.kernels import ExpertWeights, Live
 
 
 class ExpertLinear(nnx.Module):
@@ -20,3 +21,11 @@ class ExpertLinear(nnx.Module):
     @property
     def weights(self) -> ExpertWeights:
         return ExpertWeights(self.kernel[...], None if self.bias is None else self.bias[...])
+
+
+def dense(
+    layer: nnx.Linear, x: Float[Array, "batch length inputs"], live: Live
+) -> Float[Array, "batch length outputs"]:
+    """`layer(x)` at the live tokens. Other rows may hold anything."""
+    bias = None if layer.bias is None else layer.bias[...]
+    return live.linear(x.astype(layer.dtype or float), layer.kernel[...], bias)

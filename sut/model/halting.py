@@ -9,6 +9,8 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sut.kernels import Kernels, Live, select_kernels
+from sut.kernels.keeping import checkpointed
+from sut.model.experts import dense
 from sut.model.gelu import gelu
 
 
@@ -51,8 +53,10 @@ class HaltingHead(nnx.Module):
         self.out = nnx.Linear(width, 2, use_bias=False, kernel_init=small, rngs=rngs)
 
     @jax.named_scope("halting_head")
-    def __call__(self, h: Float[Array, "*tokens width"]) -> Float[Array, "*tokens"]:
-        z = self.out(gelu(self.hidden(h)))
+    def __call__(
+        self, h: Float[Array, "batch length width"], live: Live
+    ) -> Float[Array, "batch length"]:
+        z = live.map(lambda hidden: self.out(gelu(hidden)), dense(self.hidden, h, live))
         return z[..., 1] - z[..., 0] + self.bias
 
 
@@ -84,7 +88,8 @@ class HaltingLoop(nnx.Module):
         ) -> tuple[Any, Any]:
             live = compact(is_live)
             h, carry, record = function(Step(number, stick.h, stick.s, live, was_live), carry)
-            return (live.update(self._break_stick, stick, h), carry), record
+            logit = self.head and self.head(h, live)
+            return (live.update(_break_stick, stick, h, logit), carry), record
 
         def take_step(loop: tuple[Array, tuple[_Stick, PyTree]], number: Array) -> tuple[Any, Any]:
             was_live, state = loop
@@ -103,17 +108,18 @@ class HaltingLoop(nnx.Module):
 
         x = jnp.where(mask[..., None], x, 0)
         start = _Stick(x, x, jnp.zeros_like(x), jnp.zeros(mask.shape))
-        body = jax.checkpoint(take_step, prevent_cse=False) if remat else take_step
         (_, (end, _)), (remaining, is_live, records) = jax.lax.scan(
-            body, (mask, (start, carry)), jnp.arange(steps)
+            checkpointed(take_step, remat), (mask, (start, carry)), jnp.arange(steps)
         )
         return Looped(end.s, remaining, is_live.sum(0), records)
 
-    def _break_stick(self, stick: _Stick, h: Float[Array, "rows width"]) -> _Stick:
-        h = h.astype(stick.h.dtype)
-        if self.head is None:
-            return stick._replace(h=h, s=h)
-        logit, remaining = self.head(h), jnp.exp(stick.log_remaining)
-        s = stick.settled + remaining[:, None] * h
-        settled = stick.settled + (remaining * jax.nn.sigmoid(logit))[:, None] * h
-        return _Stick(h, s, settled, stick.log_remaining + jax.nn.log_sigmoid(-logit))
+
+def _break_stick(
+    stick: _Stick, h: Float[Array, "rows width"], logit: Float[Array, " rows"] | None
+) -> _Stick:
+    h, remaining = h.astype(stick.h.dtype), jnp.exp(stick.log_remaining)
+    if logit is None:
+        return stick._replace(h=h, s=h)
+    s = stick.settled + remaining[:, None] * h
+    settled = stick.settled + (remaining * jax.nn.sigmoid(logit))[:, None] * h
+    return _Stick(h, s, settled, stick.log_remaining + jax.nn.log_sigmoid(-logit))

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from sut.config import ExpertsConfig
 from sut.kernels import Live
 from sut.model.dropout import Key, dropout, row_keys, split
+from sut.model.experts import dense
 
 
 class Usage(NamedTuple):
@@ -45,20 +46,23 @@ class Router(nnx.Module):
     ) -> Routing:
         tokens = x.shape[:2]
         if self.config.experts == 1:
-            return Routing(None, jnp.ones((*tokens, 1), x.dtype), None)
+            return Routing(None, jnp.ones((*tokens, 1)), None)
         dropout_key, sample_key = split(key, 2)
         noise = None
         if self.config.sample_last and sample_key is not None:
             noise = jax.random.gumbel(sample_key, (*tokens, self.config.experts))
         keys = row_keys(dropout_key, self.dropout, tokens)
-        chosen, gates, usage = live.map(self._route, x, keys, noise)
+        chosen, gates, usage = live.map(self._route, dense(self.hidden, x, live), keys, noise)
         return Routing(chosen, gates, jax.tree.map(lambda u: u.sum((0, 1)), usage))
 
     def _route(
-        self, x: Float[Array, "rows width"], keys: Key, noise: Float[Array, "rows experts"] | None
+        self,
+        hidden: Float[Array, "rows width"],
+        keys: Key,
+        noise: Float[Array, "rows experts"] | None,
     ) -> tuple[Int[Array, "rows k"], Float[Array, "rows k"], Usage]:
-        hidden = dropout(jnp.tanh(self.hidden(x)), self.dropout, keys)
-        log_p = jax.nn.log_softmax(self.out(hidden).astype(float))
+        hidden = dropout(jnp.tanh(hidden), self.dropout, keys)
+        log_p = jax.nn.log_softmax(self.out(hidden))
         chosen = _choose(jax.lax.stop_gradient(log_p), self.config.top_k, noise)
         is_chosen = jax.nn.one_hot(chosen, self.config.experts)
         p = jnp.exp(log_p)
@@ -66,8 +70,8 @@ class Router(nnx.Module):
         gates = top / (top.sum(-1, keepdims=True) + 1e-6)  # As in the authors' layers.
         return (
             chosen,
-            gates.astype(x.dtype),
-            Usage(jnp.ones(len(x)), p, -(p * log_p).sum(-1), is_chosen.sum(1)),
+            gates,
+            Usage(jnp.ones(len(p)), p, -(p * log_p).sum(-1), is_chosen.sum(1)),
         )
 
 

@@ -83,27 +83,24 @@ class Stack(nnx.Module):
         key: Key,
         kernels: Kernels,
     ) -> StackOutput:
-        block, attention = self.blocks[0], self.config.attention
+        block = self.blocks[0]
         source_memory = source and block.remember_source(source.states, kernels(source.mask))
 
-        def run_block(step: Step, memory: Any) -> tuple[States, Any, dict[str, Routing]]:
+        def run_block(step: Step, memory: Memory) -> tuple[States, Memory, dict[str, Routing]]:
             # A halted token's key and value are made once more, if anyone is left to read them.
             stale = kernels(step.changed & step.live.mask.any(1, keepdims=True))
-            keys, values = stale.update(lambda _, s: block.key_and_value(s), memory, step.s)
+            memory = block.remember(step.s, stale, memory)
             step_key = None if key is None else jax.random.fold_in(key, step.number)
-            h, routers = block(
-                step.h, Memory(keys, values, mask), source_memory, step.live, step_key
-            )
-            return h, (keys, values), routers
+            h, routers = block(step.h, memory, source_memory, step.live, step_key)
+            return h, memory, routers
 
-        empty = jnp.zeros((*mask.shape, attention.heads, attention.head_dim), self.config.dtype)
         looped = self.loop(
             run_block,
             x,
             mask,
             steps=self.config.steps,
             threshold=threshold,
-            carry=(empty, empty),
+            carry=block.self_attention.empty_memory(mask),
             kernels=kernels,
             remat=self.config.remat,
         )
@@ -122,8 +119,7 @@ class Stack(nnx.Module):
 
         def run_block(block: Block, x: States, key: Key) -> tuple[States, dict[str, Routing]]:
             source_memory = source and block.remember_source(source.states, kernels(source.mask))
-            keys, values = live.map(block.key_and_value, x)
-            return block(x, Memory(keys, values, mask), source_memory, live, key)
+            return block(x, block.remember(x, live), source_memory, live, key)
 
         routers: dict[str, Routing] = {}
         for index, (block, part) in enumerate(zip(self.blocks, split(key, steps), strict=True)):

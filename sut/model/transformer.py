@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sut.config import ModelConfig
 from sut.kernels import Kernels, Live, select_kernels
+from sut.kernels.interface import keep_rows
 from sut.model.block import States
 from sut.model.dropout import Key, dropout, row_keys, split
 from sut.model.stack import Stack, StackOutput
@@ -76,7 +77,7 @@ class Transformer(nnx.Module):
             y, target != PADDING, encoded, threshold=threshold, key=decoder_key, kernels=kernels
         )
         live = (kernels or select_kernels(self.config.kernels))(decoded.mask)
-        logits = self.output_layer()(decoded.states, live)
+        logits = keep_rows(live.mask, self.output_layer()(decoded.states, live))
         return ModelOutput(logits, {"encoder": encoded, "decoder": decoded})
 
     def encode(
@@ -92,11 +93,9 @@ class Transformer(nnx.Module):
         return self.encoder(x, mask, threshold=threshold, key=stack_key, kernels=kernels)
 
     def output_layer(self) -> Callable[[States, Live], Float[Array, "batch length choices"]]:
-        """From states to logits, by the embedding's weights. A loop should ask for it once."""
+        """From live tokens' states to their logits. A loop should ask for it only once."""
         kernel, dtype = self.embedding.embedding[...].T, self.config.dtype
-        return jax.named_scope("output_layer")(
-            lambda x, live: live.project(x.astype(dtype), kernel)
-        )
+        return jax.named_scope("output_layer")(lambda x, live: live.linear(x.astype(dtype), kernel))
 
     def embed(self, ids: Ids, key: Key = None, start: Int[Array, ""] | int = 0) -> States:
         """`start` is the position of the first token."""

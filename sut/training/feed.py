@@ -37,7 +37,7 @@ class Feed:
         if shapes not in self._programs:
             self.wait()
             with self.speed.paused():
-                self._programs[shapes] = self.updater.lower(shapes).compile()
+                self._programs[shapes] = self.updater.trace(shapes).lower().compile()
         state, tallies = self._programs[shapes](state, batch, np.int32(done), self._signals(signal))
         self.wait()
         self._running = (done + 1, tallies)

@@ -29,7 +29,7 @@ def plan(
         "batch": [rows, source, target],
         "microbatches": updater.microbatches,
     }
-    program = updater.lower(((rows, source), (rows, target))).compile()
+    program = updater.trace(((rows, source), (rows, target))).lower().compile()
     state, usage = updater.state_shapes(), program.memory_analysis()
     assert usage is not None
     memory = {name: _bytes_on_a_device(part) for name, part in state._asdict().items()}

@@ -54,7 +54,7 @@ class Updater:
 
         return jax.jit(initialise, out_shardings=self.layout.shardings(self.state_shapes()))()
 
-    def lower(self, shapes: tuple[tuple[int, ...], ...]) -> jax.stages.Lowered:
+    def trace(self, shapes: tuple[tuple[int, ...], ...]) -> jax.stages.Traced:
         """`(state, batch, updates done, signals) -> (state, tallies)`, for a batch of these shapes.
 
         `signals` has a number for each device. The largest comes back as the tally `signal`, which
@@ -66,7 +66,7 @@ class Updater:
         results = (layout.shardings(state), layout.everywhere)
         update = jax.jit(self._update, donate_argnums=0, out_shardings=results)
         batch: Any = map(rows, shapes)
-        return update.lower(state, Batch(*batch), done, rows((layout.mesh.size,)))
+        return update.trace(state, Batch(*batch), done, rows((layout.mesh.size,)))
 
     def gradients(self, weights: Weights, batch: Batch, done: Number) -> tuple[Weights, Tallies]:
         """Those of the whole batch, however many devices and microbatches share it."""

@@ -36,11 +36,14 @@ class Native(Tiled):
         activation = experts.activation and partial(self.update, experts.activation)
         return Experts(experts.layers, activation).run(linear, pairs)
 
-    def project(
-        self, x: Float[Array, "batch length inputs"], kernel: Float[Array, "inputs outputs"]
+    def linear(
+        self,
+        x: Float[Array, "batch length inputs"],
+        kernel: Float[Array, "inputs outputs"],
+        bias: Float[Array, " outputs"] | None = None,
     ) -> Float[Array, "batch length outputs"]:
-        pairs = Pairs(x[:, :, None].astype(float), jnp.ones((*self.mask.shape, 1)))
-        return self.map_experts(Experts([ExpertWeights(kernel[None])]), None, pairs)
+        only = ExpertWeights(kernel[None], None if bias is None else bias[None])
+        return self.map_experts(Experts([only]), None, Pairs(x[:, :, None].astype(float)))[:, :, 0]
 
 
 @jax.custom_vjp
