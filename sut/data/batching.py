@@ -12,7 +12,7 @@ from sut.data.examples import Examples, Indices
 from sut.errors import UserError
 from sut.model import PADDING
 
-SHORTEST_INFERENCE_LENGTH = 32
+SHORTEST_INFERENCE_LENGTH = 16
 CURRICULUM_START = 0.05  # The share of the examples, shortest first, that a curriculum opens with.
 _EPOCH_STREAM, _CURRICULUM_STREAM, _AUGMENT_STREAM = range(3)
 

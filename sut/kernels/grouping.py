@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 
 class Groups(NamedTuple):
@@ -30,6 +30,13 @@ def sort_into_groups(group: Int[Array, " items"], groups: int) -> Groups:
         order = jnp.argsort(group)
     sizes = (group[None] == jnp.arange(groups, dtype=group.dtype)[:, None]).sum(1)
     return Groups(order, sizes)
+
+
+def compact(wanted: Bool[Array, " items"]) -> Groups:
+    """One group, of the wanted items. The rest of `order` is zeros. It is faster than a sort."""
+    items, counts = jnp.arange(len(wanted)), jnp.cumsum(wanted)
+    place = jnp.where(wanted, counts - 1, len(wanted))
+    return Groups(jnp.zeros_like(items).at[place].set(items, mode="drop"), counts[-1:])
 
 
 def most_tiles(items: int, groups: int, rows: int) -> int:

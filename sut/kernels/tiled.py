@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from sut.kernels.grouping import Groups, cut_into_tiles, most_tiles, sort_into_groups
+from sut.kernels.grouping import Groups, compact, cut_into_tiles, most_tiles, sort_into_groups
 from sut.kernels.interface import (
     Experts,
     ExpertWeights,
@@ -42,7 +42,7 @@ class Tiled(Live):
     def __init__(self, mask: Bool[Array, "batch length"], sizes: TileSizes | None = None) -> None:
         super().__init__(mask)
         self.sizes = sizes or TileSizes()
-        self.compacted = sort_into_groups(jnp.where(mask.ravel(), 0, 1), 1)
+        self.compacted = compact(mask.ravel())
 
     def map(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
         return self._by_token(function, inputs, "set")
