@@ -8,10 +8,13 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding
 
 from sut import UserError
 from sut.config_files import load_config
 from sut.kernels import resolve_kernels, select_kernels
+from sut.parallel.layout import EVERYWHERE, ROWS
+from sut.parallel.mesh import AXES
 from sut.training.update import Updater
 from tests.support import SYMBOLS, TINY
 
@@ -68,7 +71,10 @@ def test_each_platform_gets_a_sparse_back_end_and_no_other_platforms():
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 def test_the_gpu_step_lowers_for_cuda():
     updater = Updater(load_config(TINY, ["model.dtype=bfloat16", "mesh.data=1"]), SYMBOLS)
-    updater.layout.kernels = select_kernels("pallas", device("gpu", "9.0"))
+    layout, h100 = updater.layout, AbstractDevice("NVIDIA H100 80GB HBM3", None, "gpu")
+    layout.kernels = select_kernels("pallas", device("gpu", "9.0"))
+    layout.mesh = AbstractMesh((2, 2, 1), AXES, abstract_device=h100)
+    layout.rows, layout.everywhere = (NamedSharding(layout.mesh, s) for s in (ROWS, EVERYWHERE))
     program = updater.trace(((8, 9), (8, 1))).lower(lowering_platforms=("cuda",)).as_text()
     assert "grouped_matmul" in program
     assert "grouped_weight_gradients" in program
