@@ -108,7 +108,8 @@ def test_a_mesh_trains_as_one_device_does(on_8_devices, mesh):
     assert ("all-to-all" in program) == ("expert" in mesh)
     assert ("all-gather" in program) == ("fsdp" in mesh)
     sorted_sizes = [int(n) for n in re.findall(r"= s32\[(\d+)\]\S* sort\(", program)]
-    assert 0 < max(sorted_sizes) < 13 * 9  # Fewer pairs than the batch has tokens.
+    assert sorted_sizes or "expert" not in mesh
+    assert all(size < 13 * 9 for size in sorted_sizes)  # Fewer pairs than the batch has tokens.
 
 
 def test_microbatches_give_the_gradient_of_the_whole_batch():

@@ -61,16 +61,17 @@ def test_new_thresholds_compile_nothing_and_encode_nothing_again(model, monkeypa
 
 def test_timing_is_interleaved_and_takes_the_median_of_short_passes(model, monkeypatch):
     order, answer = [], model.answer
+    batches = len(list(answer(model.read_splits(["valid"], 20)["valid"].ids)))
 
     def clocked(ids, threshold):
         for batch in answer(ids, threshold):
             order.append(threshold)
-            yield batch._replace(seconds=0.3 * threshold + 9 * (len(order) == 5))
+            yield batch._replace(seconds=0.6 / batches * threshold + 9 * (len(order) == 5))
 
     monkeypatch.setattr(model, "answer", clocked)
     monkeypatch.setattr(sweeping, "MOST_PASSES", 9)
     half, full = sweep(model, [0.5], limit=20).splits["valid"]
-    assert order == [0.5, 1] * 2 * 5  # Two batches, five times.
+    assert order == [0.5, 1] * batches * 5
     assert (half["seconds"], full["seconds"], half["time_saved"]) == pytest.approx((0.3, 0.6, 0.5))
 
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, PyTree, Shaped
 from sut.config import Config
 from sut.kernels import Kernels, resolve_kernels, select_kernels
 from sut.kernels.exchange import Exchange
+from sut.kernels.native.library import why_unavailable
 from sut.model.weights import Weights
 from sut.parallel.mesh import AXES, make_mesh
 
@@ -44,7 +45,10 @@ class Layout:
     def describe(self) -> str:
         text = f"{self.kernels_name} kernels on {self.mesh.size} × {self.device.device_kind}"
         axes = ", ".join(f"{name} {size}" for name, size in self.mesh.shape.items())
-        return text if self.mesh.size == 1 else f"{text} ({axes})"
+        text += f" ({axes})" * (self.mesh.size > 1)
+        if self.device.platform == "cpu" and self.kernels_name == "tiled" and why_unavailable():
+            text += f"; the faster native ones are unavailable, because {why_unavailable()}"
+        return text
 
     def specs(self, state: PyTree) -> Any:
         """By `RULES`, for weights or any tree that holds dictionaries like them."""

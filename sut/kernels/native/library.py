@@ -5,6 +5,7 @@ import hashlib
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from functools import cache
 from importlib.metadata import version
@@ -27,7 +28,7 @@ def why_unavailable() -> str | None:
     except subprocess.CalledProcessError as error:
         return f"the C++ compiler failed: {error.stderr.strip()[:200]}"
     except OSError as error:
-        return f"it cannot be built or loaded: {error}"
+        return f"the C++ library cannot be built or loaded: {error}"
     for target in TARGETS:
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]), platform="cpu")
     return None
@@ -41,6 +42,7 @@ def _built() -> Path:
     identity = repr([compiler, sorted(macros.splitlines()), version("jaxlib"), sources])
     path = user_cache() / "native" / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
     if not path.exists():
+        print("building the CPU kernels, which is needed only once", file=sys.stderr)
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             draft, source = Path(scratch, path.name), _SOURCES / "experts.cc"
