@@ -47,8 +47,17 @@ def cases(tokens: int, dtype: str) -> dict[str, Case]:
     # As many rows as there are pairs of token and expert, and nothing but the two products.
     rows = tokens * LAYER.top_k
     dense = (normal(rows, WIDTH), normal(WIDTH, LAYER.hidden), normal(LAYER.hidden, WIDTH))
+    cotangents = normal(rows, WIDTH)
+
+    def two_products(m: tuple[Array, Array, Array], mask: Array) -> Array:
+        live = ours(mask)
+        return live.linear(live.linear(m[0][None], m[1]).astype(dtype), m[2]).astype(dtype)
+
     return {
-        "floor": _with_backward(lambda m: (m[0] @ m[1]) @ m[2], normal(rows, WIDTH), dense),
+        "floor": _with_backward(lambda m: (m[0] @ m[1]) @ m[2], cotangents, dense),
+        "floor_on_our_kernels": _with_backward(
+            two_products, cotangents[None], dense, jnp.ones((1, rows), bool)
+        ),
         "sparse": experts(ours, everyone),
         "sparse_half_halted": experts(ours, jnp.arange(tokens)[None] % 2 == 0),
         "sparse_with_router": _with_backward(
@@ -61,10 +70,11 @@ def cases(tokens: int, dtype: str) -> dict[str, Case]:
 def run(options: Options, timer: Timer) -> dict[str, Any]:
     tokens = options.tokens or 2048
     timer.compare(cases(tokens, options.dtype), seconds=90)
+    floor = min("floor", "floor_on_our_kernels", key=lambda name: timer.times[name]["median_ms"])
     return {
         "ratios": {
-            "time_over_floor": timer.ratio("sparse", "floor"),
-            "time_with_router_over_floor": timer.ratio("sparse_with_router", "floor"),
+            "time_over_floor": timer.ratio("sparse", floor),
+            "time_with_router_over_floor": timer.ratio("sparse_with_router", floor),
             "speedup_over_ragged_dot": timer.ratio("ragged_dot", "sparse"),
             "time_with_half_halted": timer.ratio("sparse_half_halted", "sparse"),
         },

@@ -38,7 +38,8 @@ def runtime(arguments: Namespace) -> AbstractContextManager[None]:
 
 
 def train(arguments: Namespace) -> None:
-    config = load_config(arguments.config, arguments.overrides)
+    with hosts.all_or_none():
+        config = load_config(arguments.config, arguments.overrides)
     run = RunFolder(arguments.out or f"runs/{Path(arguments.config).stem}")
     with claimed_trainer(config, run) as trainer:
         trainer.train()
@@ -47,6 +48,8 @@ def train(arguments: Namespace) -> None:
 
 
 def evaluate(arguments: Namespace) -> None:
+    options = (arguments.overrides, arguments.split, arguments.limit, arguments.hypotheses)
+    hosts.require_same(options)
     if (arguments.hypotheses or arguments.write_hypotheses) and len(arguments.split) != 1:
         raise UserError("a file of hypotheses is for one split. Name it, as in `--split test`.")
     if arguments.hypotheses and arguments.limit:
@@ -54,9 +57,11 @@ def evaluate(arguments: Namespace) -> None:
     if arguments.hypotheses:
         _score_hypotheses(arguments)
         return
+    with hosts.all_or_none():
+        open_folder(arguments.run).read_config(arguments.overrides)
+        if path := hosts.is_leader() and arguments.write_hypotheses:
+            write_lines(path, [], mode="a")  # Fail before the slow part, and lose nothing yet.
     model = TrainedModel.open(arguments.run, arguments.overrides)
-    if path := hosts.is_leader() and arguments.write_hypotheses:
-        write_lines(path, [], mode="a")  # Fail before the slow part, and lose nothing yet.
     found = _score_splits(model, arguments.split, arguments.json, arguments.limit)
     if path:
         write_lines(path, found[arguments.split[0]].outputs)

@@ -91,12 +91,19 @@ def test_two_hosts_survive_kills_and_a_sigterm_and_end_as_one_does(tmp_path, com
     assert resumed.status == 0
 
 
-def test_hosts_with_different_settings_all_stop(tmp_path):
-    with two_hosts(tmp_path, ["optimizer.learning_rate=1"]) as processes:
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("optimizer.learning_rate=1", "optimizer.learning_rate is 1.0 here and 0.005 on host 0"),
+        ("optimiser.name=adam", "unknown key"),
+    ],
+)
+def test_a_mistake_on_one_host_stops_all(tmp_path, setting, message):
+    with two_hosts(tmp_path, [setting]) as processes:
         errors = [process.communicate(timeout=120)[1] for process in processes]
     assert [process.returncode for process in processes] == [2, 2], errors
     assert "another host refused" in errors[0]
-    assert "optimizer.learning_rate is 1.0 here and 0.005 on host 0" in errors[1]
+    assert message in errors[1]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 import os
 import sys
+import traceback
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -41,30 +43,39 @@ def joined(cluster: Cluster) -> Iterator[None]:
         yield
     except (UserError, DivergedError, StoppedError):
         raise
-    except Exception as error:  # A lost host shows as many kinds, from XLA, Orbax and NumPy.
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
-        print(
-            f"sut: error: host {jax.process_index()} cannot go on ({cause}). "
-            "If another host was lost, the same command on each resumes.",
-            file=sys.stderr,
-            flush=True,
-        )
+    except Exception:  # A lost host shows as many kinds, from XLA, Orbax and NumPy.
+        traceback.print_exc()
+        advice = "If another host was lost, the same command on each resumes."
+        print(f"sut: error: host {jax.process_index()} cannot go on. {advice}", file=sys.stderr)
         os._exit(1)  # An orderly exit would wait for the lost host.
 
 
 @contextmanager
-def leader_first() -> Iterator[None]:
-    """The others start the block once the leader has finished it. All fail if any does."""
-    if not is_leader():
-        _agree()
+def all_or_none() -> Iterator[None]:
+    """A mistake that one host meets in the block stops them all. The block must not communicate."""
     try:
         yield
     except UserError:
         _any_host(True)
         raise
+    _agree()
+
+
+@contextmanager
+def leader_first() -> Iterator[None]:
+    """`all_or_none`, where the others start the block once the leader has finished it."""
+    if not is_leader():
+        _agree()
+    with all_or_none():
+        yield
     if is_leader():
         _agree()
-    _agree()
+
+
+def require_same(settings: object) -> None:
+    own = np.uint32(zlib.crc32(repr(settings).encode()))
+    if jax.process_count() > 1 and (multihost_utils.process_allgather(own) != own).any():
+        raise UserError("the hosts were given different settings. Give all one command.")
 
 
 def _agree() -> None:

@@ -31,7 +31,8 @@ from sut.training.update import TrainState, Updater
 @contextmanager
 def claimed_trainer(config: Config, run: RunFolder) -> Iterator["Trainer"]:
     """The only trainer in the folder. On several hosts, each enters this."""
-    layout = Layout(config)
+    with hosts.all_or_none():
+        layout = Layout(config)
     with ExitStack() as held:
         with hosts.leader_first():
             if hosts.is_leader():

@@ -15,7 +15,7 @@ Gates = Float[Array, "tokens k"] | None
 
 
 class Native(Tiled):
-    """Its products are in float32, whatever the type of their inputs and results."""
+    """Unlike the others, it widens narrow inputs to float32, and never rounds a weight."""
 
     def map_experts(
         self, experts: Experts, chosen: Int[Array, "batch length k"] | None, pairs: Pairs
