@@ -23,10 +23,10 @@ from sut.kernels.tile_loop import Mode, Read, tile_loop
 class TileSizes(NamedTuple):
     """Upper limits, in rows. Larger tiles multiply faster but are left emptier."""
 
-    tokens: int = 256
+    tokens: int = 128
     expert: int = 128
     sequence: int = 8
-    attention: int = 256  # Tiles of different sequences run together, up to this many rows.
+    attention: int = 128  # Tiles of different sequences run together, up to this many rows.
 
 
 class _Schedule(NamedTuple):
@@ -54,8 +54,9 @@ class Tiled(Live):
         self, function: Callable[..., Any], state: PyTree, tokens: PyTree, sequences: PyTree
     ) -> Any:
         (batch, length), size = self.mask.shape, self.mask.size
-        rows = min(self.sizes.sequence, length)
-        together = max(self.sizes.attention // self.sizes.sequence, 1)
+        # A sequence with one live token still fills a tile, so short sequences get small ones.
+        rows = min(self.sizes.sequence, -(-length // 4))
+        together = max(self.sizes.attention // max(rows, 4), 1)
         together = min(together, batch * -(-length // rows))
         # Compaction keeps tokens in order, so they are already grouped by sequence.
         plan = _schedule(Groups(self.compacted.order, self.mask.sum(1)), rows, together)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from sut.config import Config
+from sut.errors import UserError
 from sut.parallel import Layout
 from sut.parallel.stand_ins import MEMORY_BYTES, cpu_devices, tpu_devices
 from sut.parallel.traffic import sent_bytes
@@ -29,7 +30,16 @@ def plan(
         "batch": [rows, source, target],
         "microbatches": updater.microbatches,
     }
-    program = updater.trace(((rows, source), (rows, target))).lower().compile()
+    try:
+        program = updater.trace(((rows, source), (rows, target))).lower().compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        cause = str(error).partition("\n")[0][:300]
+        raise UserError(
+            f"the update does not fit {layout.describe()} ({cause}). "
+            "Set model.remat=true, or lower train.microbatch_tokens."
+        ) from error
     state, usage = updater.state_shapes(), program.memory_analysis()
     assert usage is not None
     memory = {name: _bytes_on_a_device(part) for name, part in state._asdict().items()}

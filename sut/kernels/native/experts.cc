@@ -20,8 +20,6 @@ using Ints = ffi::Buffer<ffi::S32>;
 
 constexpr Size kMacsWorthAThread = 1 << 21;
 
-Size Ceil(Size a, Size b) { return (a + b - 1) / b; }
-
 Size Threads(ffi::ThreadPool& pool, Size macs) {
   return std::max<Size>(1, std::min<Size>(pool.num_threads(), macs / kMacsWorthAThread));
 }
@@ -86,23 +84,29 @@ struct Groups {
   Size experts() const { return starts.size() - 1; }
 };
 
-// output = or += scale * (input @ matrix + bias). A task is a panel of columns for a run of tokens.
+// output = or += scale * (input @ matrix + bias). A task is a panel of columns for a run of rows.
 void Multiply(ffi::ThreadPool& pool, const Groups& groups, const Pairs& input, const Pairs& output,
               const float* kernel, bool transposed, const float* bias, bool add) {
-  const Size depth = input.width, width = output.width, panels = Ceil(width, kPanel);
-  const Size threads = Threads(pool, groups.rows.size() * depth * width);
-  const Size runs = Ceil(threads, panels);
+  const Size depth = input.width, width = output.width, pairs = groups.rows.size();
+  const Size threads = Threads(pool, pairs * depth * width);
+  // Where experts add to one row, threads share the columns if they can, and else the tokens, which
+  // makes each read all the weights. Otherwise they share the sorted rows, in several runs each.
+  const Size share = add ? Ceil(Ceil(width, threads), kPanel / 2) * (kPanel / 2) : kPanel;
+  const Size panel = std::min(kPanel, share), panels = Ceil(width, panel);
+  const Size runs = Ceil(threads, panels) * (add ? 1 : std::clamp<Size>(pairs / 128, 1, 4));
   RunTasks(pool, threads, panels * runs, [&](Scratch& scratch, Size task) {
-    const Size column = task % panels * kPanel, run = task / panels;
+    const Size column = task % panels * panel, run = task / panels;
     auto block = [&](Size expert, Size term) {
       const Size offset = transposed ? column * depth + term : term * width + column;
       return Block{kernel + expert * depth * width + offset, transposed ? depth : width,
-                   std::min(kDepth, depth - term), std::min(kPanel, width - column), transposed};
+                   std::min(kDepth, depth - term), std::min(panel, width - column), transposed};
     };
     auto first_row = [&](Size expert, Size run) {
       const Row* all = groups.rows.data();
+      const Size begin = groups.starts[expert], end = groups.starts[expert + 1];
+      if (!add) return all + std::clamp(pairs * run / runs, begin, end);
       const float* start = output.At(output.tokens * run / runs, 0);
-      return std::partition_point(all + groups.starts[expert], all + groups.starts[expert + 1],
+      return std::partition_point(all + begin, all + end,
                                   [&](const Row& row) { return row.output < start; });
     };
     std::vector<Size> busy;

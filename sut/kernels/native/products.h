@@ -22,46 +22,54 @@ constexpr Size kLanes = 4, kVectors = 2;
 #endif
 constexpr Size kRows = 6, kStrip = kLanes * kVectors;
 // A panel of kDepth by kPanel numbers stays in the second-level cache while all rows pass it.
-constexpr Size kDepth = 512, kPanel = 128, kLine = 16;
+// Wider panels are read from memory in longer runs, and deeper ones write their sums less often.
+constexpr Size kDepth = 256, kPanel = 256, kLine = 16, kUnroll = 8;
+
+inline Size Ceil(Size a, Size b) { return (a + b - 1) / b; }
 
 using Vector = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 using Tile = float[kRows][kStrip];
 
 // A thread's working space. The panel is stored strip by strip, so that a tile reads it in order.
 struct alignas(64) Scratch {
-  float panel[kPanel / kStrip][kDepth][kStrip];
-  float rows[kDepth / 2][kPanel * 2 + kLine];  // The extra line keeps rows in different cache sets.
+  float panel[kPanel / kStrip][kDepth + 1][kStrip];  // The extra row spreads them over cache sets.
+  float rows[kDepth][7 * kLine];                     // So does an odd number of lines.
 };
 
-// Asks the cache for some rows of memory a line at a time, while a tile is being multiplied.
+// Asks the cache for some rows of memory, `pace` lines at a time, while tiles are being multiplied.
 struct Lookahead {
   const float* row = nullptr;
-  Size stride = 0, width = 0, rows = 0, column = 0;
+  Size stride = 0, width = 0, rows = 0, pace = 1, column = 0;
 
   void Next() {
-    if (rows <= 0) return;
-    __builtin_prefetch(row + column, 0, 2);
-    if ((column += kLine) >= width) column = 0, row += stride, --rows;
+    for (Size line = 0; line < pace && rows > 0; ++line) {
+      __builtin_prefetch(row + column, 0, 2);
+      if ((column += kLine) >= width) column = 0, row += stride, --rows;
+    }
   }
 };
 
 // sums[r][c] = the sum over d of left[r][d * step] * strip[d][c].
 template <Size step>
 inline void MultiplyTile(const float* const (&left)[kRows], const float* strip, Size depth,
-                         Lookahead& lookahead, Tile& sums) {
+                         Lookahead& ahead, Tile& sums) {
   Vector totals[kRows][kVectors] = {};
-  Lookahead ahead = lookahead;
-  for (Size d = 0; d < depth; ++d) {
+  auto add_term = [&](Size d) __attribute__((always_inline)) {
     const Vector* right = reinterpret_cast<const Vector*>(strip + d * kStrip);
-    ahead.Next();
 #pragma GCC unroll 6
     for (Size r = 0; r < kRows; ++r) {
       const float factor = left[r][d * step];
 #pragma GCC unroll 4
       for (Size v = 0; v < kVectors; ++v) totals[r][v] += factor * right[v];
     }
+  };
+  Size d = 0;
+  for (; d + kUnroll <= depth; d += kUnroll) {
+    ahead.Next();
+#pragma GCC unroll 8
+    for (Size i = 0; i < kUnroll; ++i) add_term(d + i);
   }
-  lookahead = ahead;
+  for (; d < depth; ++d) add_term(d);
 #pragma GCC unroll 6
   for (Size r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
@@ -94,7 +102,7 @@ inline void PackRow(Scratch& scratch, Size d, const float* row, Size width, floa
 // Column c of the panel becomes row c of `matrix`.
 inline void PackTransposed(Scratch& scratch, const float* matrix, Size stride, Size depth,
                            Size width) {
-  for (Size c = 0; c < (width + kStrip - 1) / kStrip * kStrip; c += 4) {
+  for (Size c = 0; c < Ceil(width, kStrip) * kStrip; c += 4) {
     auto& strip = scratch.panel[c / kStrip];
     const float* rows[4];
     for (Size i = 0; i < 4; ++i) rows[i] = matrix + std::min(c + i, width - 1) * stride;
@@ -133,13 +141,13 @@ inline void MultiplyRows(Scratch& scratch, const Row* rows, Size count, const Bl
       PackRow(scratch, d, block.at + d * block.stride, block.width, 1);
     }
   }
-  Lookahead nothing;
+  // Memory is slow, so the next block is asked for at the lowest pace that gets all of it.
+  const Size turns = Ceil(count, kRows) * Ceil(block.width, kStrip) * Ceil(block.depth, kUnroll);
+  next.pace = Ceil(next.rows * Ceil(next.width, kLine), turns);
   for (Size first = 0; first < count; first += kRows) {
     const Size used = std::min(kRows, count - first);
     const float* left[kRows];
     for (Size r = 0; r < kRows; ++r) left[r] = rows[first + std::min(r, used - 1)].input + term;
-    // The next block is fetched during the last rows, so that it is not pushed out again.
-    Lookahead& ahead = count - first <= 4 * kRows ? next : nothing;
     for (Size r = first + kRows; r < std::min(count, first + 2 * kRows); ++r) {
       for (Size d = 0; d < std::min(block.depth, 8 * kLine); d += kLine) {
         __builtin_prefetch(rows[r].input + term + d, 0, 2);
@@ -153,7 +161,7 @@ inline void MultiplyRows(Scratch& scratch, const Row* rows, Size count, const Bl
         }
       }
       alignas(64) Tile sums;
-      MultiplyTile<1>(left, scratch.panel[c / kStrip][0], block.depth, ahead, sums);
+      MultiplyTile<1>(left, scratch.panel[c / kStrip][0], block.depth, next, sums);
       for (Size r = 0; r < used; ++r) {
         const Row& row = rows[first + r];
         if (bias) Store(sums[r], bias + c, width, 1, true);
@@ -167,11 +175,11 @@ inline void MultiplyRows(Scratch& scratch, const Row* rows, Size count, const Bl
 // bias[c] = that of scale * output[c].
 inline void SumOuterProducts(Scratch& scratch, const Row* rows, Size count, Size inputs,
                              Size column, Size width, float* kernel, Size stride, float* bias) {
-  constexpr Size kMostRows = kDepth / 2, kStep = sizeof scratch.rows[0] / sizeof(float);
-  constexpr Size kInputs = (kStep - 1) / kRows * kRows;
+  constexpr Size kStep = sizeof scratch.rows[0] / sizeof(float);
+  constexpr Size kInputs = kStep / kRows * kRows;
   std::fill(bias, bias + width, 0.f);
   for (Size i = 0; i < inputs && !count; ++i) std::fill_n(kernel + i * stride, width, 0.f);
-  const Size chunks = (count + kMostRows - 1) / kMostRows;
+  const Size chunks = Ceil(count, kDepth);
   for (Size chunk = 0; chunk < chunks; ++chunk) {
     const Size first = count * chunk / chunks, depth = count * (chunk + 1) / chunks - first;
     for (Size d = 0; d < depth; ++d) {
@@ -191,7 +199,7 @@ inline void SumOuterProducts(Scratch& scratch, const Row* rows, Size count, Size
         for (Size c = 0; c < width; c += kStrip) {
           float* target = kernel + (start + i) * stride + c;
           const Size columns = std::min(kStrip, width - c);
-          Lookahead ahead{target, stride, columns, used};
+          Lookahead ahead{target, stride, columns, used, kVectors};
           alignas(64) Tile sums;
           MultiplyTile<kStep>(left, scratch.panel[c / kStrip][0], depth, ahead, sums);
           for (Size r = 0; r < used; ++r) Store(target + r * stride, sums[r], columns, 1, chunk > 0);
