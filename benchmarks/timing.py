@@ -113,6 +113,6 @@ def environment() -> dict[str, Any]:
         "hardware": {
             "device": jax.devices()[0].device_kind,
             "machine": platform.machine(),
-            "cores": os.cpu_count(),
+            "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
         },
     }

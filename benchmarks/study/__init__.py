@@ -1,0 +1,1 @@
+"""Studies: grids of training runs, each described by a file in `benchmarks/studies`."""

@@ -1,0 +1,98 @@
+"""What a study's file says, and the runs that it comes to."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import yaml
+from pydantic import Field, PositiveInt, ValidationError
+
+from sut.config import Config, Section, Seed
+from sut.config_files import differences, load_config
+from sut.data.text import read_text
+from sut.errors import UserError, quote
+
+STUDIES = Path(__file__).parents[1] / "studies"
+# Where data lies says nothing of a result, and differs between machines.
+PLACES = tuple(f"data.{key}" for key in ("path", "train", "valid", "test", "cache"))
+Measure = Literal[
+    "accuracy", "bleu", "perplexity", "longest_prefix", "mean_depth", "macs_each", "seconds"
+]
+TrainingMeasure = Literal["parameters", "training_minutes", "busiest_expert"]
+
+
+class Design(Section):
+    """Settings are `KEY=VALUE` words, with spaces between them."""
+
+    title: str
+    config: str
+    settings: str = ""
+    needs: list[str] = Field([])  # Keys that the command line must give.
+    seeds: list[Seed] = Field([0], min_length=1)
+    arms: dict[str, str] = Field(min_length=1)  # Settings for training.
+    tests: dict[str, str] = Field({"": ""}, min_length=1)  # Settings for each trained model.
+    splits: list[str] = Field(["valid"], min_length=1)
+    limit: PositiveInt | None = None
+    measures: list[Measure | TrainingMeasure] = Field(["accuracy"], min_length=1)
+    across: Literal["arms", "splits"] = "arms"  # What the plot's horizontal axis holds.
+
+
+class Trial(NamedTuple):
+    arm: str
+    config: Config
+
+    @property
+    def changes(self) -> dict[str, object]:
+        """Against the defaults, so that a new key with its default leaves a trial the same."""
+        found = differences(Config(), self.config)
+        return {key: "given" if key in PLACES else new for key, (_, new) in found.items()}
+
+    @property
+    def identity(self) -> str:
+        """Trials that train alike share one run, even between studies."""
+        digest = hashlib.sha256(json.dumps(self.changes, sort_keys=True).encode()).hexdigest()
+        return f"{self.config.data.task}-{digest[:10]}"
+
+
+def locate(name: str) -> Path:
+    known = sorted(path.stem for path in STUDIES.glob("*.yaml"))
+    if name in known:
+        return STUDIES / f"{name}.yaml"
+    if not Path(name).is_file():
+        raise UserError(
+            f"{quote(name)} is neither a study nor a file. "
+            f"Give the path of a YAML file, or one of: {', '.join(known)}."
+        )
+    return Path(name)
+
+
+def read_design(path: Path) -> Design:
+    try:
+        # Every value is read as text, so that an arm can be called `4` or `no`.
+        return Design.model_validate(yaml.load(read_text(path), yaml.BaseLoader))
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"])) or "the file"
+        raise UserError(f"{path}: {key}: {fault['msg']}. See docs/results.md.") from error
+
+
+def trials(design: Design, folder: Path, overrides: Sequence[str]) -> list[Trial]:
+    """Seed by seed, so that a study cut short has every arm. `folder` holds the study's file."""
+    for key in design.needs:
+        if not any(word.startswith(f"{key}=") for word in overrides):
+            raise UserError(f"this study needs {key}. Add {key}=... to the command.")
+    base = folder / design.config if (folder / design.config).is_file() else design.config
+    return [
+        Trial(
+            arm,
+            load_config(
+                base, [*design.settings.split(), *own.split(), *overrides, f"train.seed={seed}"]
+            ),
+        )
+        for seed in design.seeds
+        for arm, own in design.arms.items()
+    ]
