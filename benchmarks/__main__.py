@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import decode, experts, halting, models, scaling
+from benchmarks import attention, decode, experts, halting, models, scaling
 from benchmarks.output import plot_result, print_result
+from benchmarks.study import command as study
 from benchmarks.timing import Timer, environment
 from benchmarks.workloads import Options
 from sut import UserError
@@ -19,12 +21,17 @@ BENCHMARKS = {
     "models": models.run,
     "decode": decode.run,
     "scaling": scaling.run,
+    "attention": attention.run,
 }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    words = sys.argv[1:] if argv is None else list(argv)
+    if words[:1] == ["study"]:
+        study.main(words[1:])
+        return
     parser = _build_parser()
-    arguments = parser.parse_intermixed_args(argv)
+    arguments = parser.parse_intermixed_args(words)
     overrides = [word for word in arguments.words if "=" in word]
     runs = [word for word in arguments.words if "=" not in word]
     if len(runs) > (arguments.name == "halting"):
@@ -58,6 +65,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.epilog = "For grids of training runs, see: python -m benchmarks study --help"
     parser.add_argument("name", choices=BENCHMARKS)
     parser.add_argument(
         "words",

@@ -34,4 +34,5 @@ def run(options: Options, timer: Timer) -> dict[str, Any]:
 def _decode(model: Transformer, source: Ids) -> tuple[Ids, StackDepths]:
     never_ends = jnp.ones(model.symbols.size, bool).at[model.symbols.end].set(False)
     best, depths = beam_search(model, source, SEARCH, never_ends, model.config.threshold)
+    assert depths is not None
     return best.tokens, {"encoder": depths, "decoder": best.depths}

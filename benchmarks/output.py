@@ -34,6 +34,8 @@ def print_result(result: Result) -> None:
         for model, values in models.items():
             where = ", ".join(map(str, values)) or "none of those tried"
             print(f"{model} is faster than sut at {axis}: {where}")
+    for name, difference in result.get("largest_difference_from_masking", {}).items():
+        print(f"{name} differs from masking by at most {difference:.1e}")
     print()
     print_table(("ratio", ""), [(name, f"{x:.2f}") for name, x in result["ratios"].items()])
 
@@ -49,6 +51,7 @@ def plot_result(result: Result, title: str, path: Path) -> None:
             figure.subplots(1, len(curves)), curves.items(), strict=True
         ):
             _draw_curves(axes, axis, models, times)
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper")
     else:
         axes, (median, spread) = figure.subplots(), _medians(list(times.values()))
         axes.barh(list(times), median, xerr=spread, color=_COLOURS[0])
@@ -64,7 +67,6 @@ def _draw_curves(axes: Axes, axis: str, models: dict[str, dict[int, str]], times
     axes.set(xlabel=axis, ylabel="milliseconds", xscale="log", yscale="log")
     axes.set_xticks(list(points), [str(x) for x in points])
     axes.set_xticks([], minor=True)
-    axes.legend()
 
 
 def _medians(times: list[dict[str, float]]) -> tuple[np.ndarray, np.ndarray]:

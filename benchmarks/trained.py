@@ -20,7 +20,9 @@ def run(options: Options, timer: Timer) -> dict[str, Any]:
     def one_round() -> dict[str, float]:
         for name, split in splits.items():
             # Each batch takes both thresholds in turn.
-            batches = list(zip(*(model.answer(split.ids, t) for t in cases.values()), strict=True))
+            batches = list(
+                zip(*(model.answer_split(split, t) for t in cases.values()), strict=True)
+            )
             for place, case in enumerate(cases):
                 scores[name][case] = model.score_answers(split, [b[place] for b in batches]).scores
         return {case: total(case, "seconds") for case in cases}

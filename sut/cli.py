@@ -13,6 +13,7 @@ from sut import __version__
 from sut.allocator import keep_freed_memory
 from sut.defaults import FIGURE_FORMATS, REPORT_EXAMPLES, REPORT_LIMIT, THRESHOLDS
 from sut.errors import DivergedError, StoppedError, UserError
+from sut.theory.arguments import add_theory_commands
 
 SIGNAL_STATUS = 128  # Shells report a signal as this plus its number.
 
@@ -56,6 +57,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     # argparse leaves behind the settings that follow an option.
     if unknown := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown option {unknown[0]!r}")
+    if rest and arguments.function == "theory":
+        parser.error(f"unexpected {rest[0]!r}")
     arguments.overrides = [*arguments.overrides, *rest]
     whereabouts = [getattr(arguments, name, None) for name in ("coordinator", "hosts", "host_id")]
     if whereabouts.count(None) not in (0, 3):
@@ -142,6 +145,8 @@ def _build_parser() -> argparse.ArgumentParser:
     hardware.add_argument(
         "--topology", metavar="TPU", help="or for a TPU slice, such as v5e-8 or v5p:2x4x4"
     )
+    summary = "Run the companion results: sparse patterns, logarithmic depth and n-gram models."
+    add_theory_commands(commands.add_parser("theory", help=summary, description=summary), _count)
     return parser
 
 

@@ -24,6 +24,7 @@ from sut.storage.export_folder import ExportFolder
 from sut.storage.models import open_folder
 from sut.storage.run_folder import RunFolder
 from sut.tasks import Task, choose_splits, make_task
+from sut.theory import commands as theory_commands
 from sut.training.footprint import footprint
 from sut.training.loop import claimed_trainer
 from sut.training.planning import plan
@@ -178,6 +179,10 @@ def export(arguments: Namespace) -> None:
 def prepare(arguments: Namespace) -> None:
     report = make_task(load_config(arguments.config, arguments.overrides)).prepare()
     print(json.dumps(report) if arguments.json else tables.describe_data(report))
+
+
+def theory(arguments: Namespace) -> None:
+    getattr(theory_commands, arguments.result)(arguments)
 
 
 def _score_splits(

@@ -15,6 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from sut.masks import own_masks, read_pattern
+
 
 def _absolute(path: str) -> str:
     """A run stores its config, and must find its data from any folder."""
@@ -58,6 +60,33 @@ class AttentionConfig(ExpertsConfig):
     heads: PositiveInt = 4
     head_dim: PositiveInt = 32
     window: NonNegativeInt = 8
+    pattern: Annotated[str, AfterValidator(read_pattern)] = "dense"
+    pattern_width: Annotated[int, Field(gt=0, le=8192)] = 8
+    pattern_seed: Seed = 0
+    combine: Literal["turns", "union", "heads"] = "turns"
+    normaliser: Literal["softmax", "hardmax", "sparsemax"] = "softmax"
+
+    @property
+    def reach(self) -> int | None:
+        """How far a token sees to each side, in the patterns that skip their work."""
+        return self.pattern_width if self.pattern in ("local", "star") else None
+
+    @property
+    def most_tokens(self) -> int | None:
+        """A user's own masks cover only so many."""
+        masks = own_masks(self.pattern)
+        return None if masks is None else masks.shape[1]
+
+    @model_validator(mode="after")
+    def _a_head_for_each_mask(self) -> Self:
+        own = own_masks(self.pattern)
+        count = 1 + (self.pattern in ("strided", "fixed")) if own is None else len(own)
+        if self.combine == "heads" and self.heads < count:
+            raise ValueError(
+                f"combine=heads needs a head for each of {count} masks, and there are "
+                f"{self.heads}. Add heads, or choose turns or union"
+            )
+        return self
 
 
 class FeedForwardConfig(ExpertsConfig):
@@ -65,9 +94,14 @@ class FeedForwardConfig(ExpertsConfig):
 
 
 class ModelConfig(Section):
-    layout: Literal["encoder-decoder", "classifier"] = "encoder-decoder"
+    layout: Literal["encoder-decoder", "classifier", "tagger", "decoder"] = "encoder-decoder"
+    causal: bool = False
     width: PositiveInt = 128
     steps: PositiveInt = 6
+    log_steps: bool = False
+    opening: NonNegativeInt = 0
+    group: PositiveInt = 1
+    closing: NonNegativeInt = 0
     tied: bool = True
     halting: bool = True
     threshold: Annotated[float, Field(gt=0, le=1)] = 0.999
@@ -82,23 +116,58 @@ class ModelConfig(Section):
     dtype: Literal["float32", "bfloat16"] = "float32"
     remat: bool = False
 
+    @property
+    def layers(self) -> int:
+        """The most blocks that a token passes in one stack."""
+        return self.opening + self.steps * self.group + self.closing
+
+    @property
+    def stacks(self) -> dict[str, bool]:
+        """The name of each, and whether it is causal."""
+        encoder = {} if self.layout == "decoder" else {"encoder": self.causal}
+        return encoder | ({"decoder": True} if self.layout.endswith("decoder") else {})
+
     @model_validator(mode="after")
-    def _halting_needs_a_loop(self) -> Self:
+    def _only_a_tied_model_has_a_loop(self) -> Self:
         if self.halting and not self.tied:
             raise ValueError("tied=false leaves no loop to halt. Set model.halting=false as well")
+        if not self.tied and (self.log_steps or self.layers != self.steps):
+            raise ValueError(
+                "tied=false gives each step a block of its own. "
+                "Leave out model.opening, group, closing and log_steps"
+            )
+        if self.causal and self.layout == "classifier":
+            raise ValueError("causal=true would hide the input from a classifier. Set it to false")
         return self
 
 
-_TEXT_KEYS = "vocabulary_size vocabulary_pairs max_train_length max_ratio cache tfds_dir archives"
+_TEXT_KEYS = "vocabulary_size vocabulary_pairs max_train_length cache"
+_PAIR_KEYS = f"{_TEXT_KEYS} max_ratio tfds_dir archives"
+_GENERATOR_KEYS = "generated_pairs seed generated_tests"
 _TASK_KEYS = {
-    "logic": "path split notation generated_pairs seed generated_tests augment",
-    "translation": f"train valid test source_lang target_lang dataset {_TEXT_KEYS}",
-    "cfq": f"path split {_TEXT_KEYS}",
+    "logic": f"path split notation {_GENERATOR_KEYS} augment",
+    "translation": f"train valid test source_lang target_lang dataset {_PAIR_KEYS}",
+    "cfq": f"path split {_PAIR_KEYS}",
+    "language": f"train valid test {_TEXT_KEYS}",
+    "copy": f"length symbols {_GENERATOR_KEYS}",
+    "automaton": f"path length test_length {_GENERATOR_KEYS}",
+    "connectivity": f"length test_length symbols {_GENERATOR_KEYS}",
+}
+_TASK_LAYOUTS = {
+    "logic": ("encoder-decoder", "classifier", "decoder"),
+    "translation": ("encoder-decoder", "decoder"),
+    "cfq": ("encoder-decoder", "decoder"),
+    "language": ("decoder",),
+    "copy": ("tagger",),
+    "automaton": ("tagger",),
+    "connectivity": ("classifier",),
 }
 
 
 class DataConfig(Section):
-    task: Literal["logic", "translation", "cfq"] = "logic"
+    task: Literal[
+        "logic", "translation", "cfq", "language", "copy", "automaton", "connectivity"
+    ] = "logic"
     path: AbsolutePath | None = None
     split: Literal["A", "B", "C", "mcd1", "mcd2", "mcd3"] | None = None
     max_length: Annotated[int, Field(gt=0, le=8192)] = 512
@@ -108,6 +177,10 @@ class DataConfig(Section):
     seed: Seed = 0
     generated_tests: PositiveInt | None = None
     augment: bool = False
+    # The synthetic tasks.
+    length: Annotated[int, Field(ge=2, le=4096)] = 16
+    test_length: Annotated[int, Field(ge=2, le=4096)] | None = None
+    symbols: Annotated[int, Field(ge=2, le=4096)] = 32
     # Translation.
     train: AbsolutePaths | None = None
     valid: AbsolutePath | None = None
@@ -206,9 +279,10 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if self.data.task != "logic" and self.model.layout == "classifier":
+        if self.model.layout not in (layouts := _TASK_LAYOUTS[self.data.task]):
             raise ValueError(
-                f"model.layout=classifier cannot do {self.data.task}. Use encoder-decoder"
+                f"model.layout={self.model.layout} cannot do {self.data.task}. "
+                f"Use {' or '.join(layouts)}"
             )
         if self.data.task != "logic" and self.model.segment_embedding:
             raise ValueError("model.segment_embedding=true is for logic alone. Set it to false")

@@ -13,6 +13,8 @@ from sut.inference.sweep import Sweep
 _COLUMNS = {
     "examples": ("examples", "{}"),
     "accuracy": ("accuracy", "{:.1%}"),
+    "longest_prefix": ("n*", "{}"),
+    "perplexity": ("perplexity", "{:.2f}"),
     "bleu": ("sacreBLEU", "{:.2f}"),
     "chrf": ("chrF", "{:.2f}"),
     "tokenised_compound_split_bleu": ("paper BLEU*", "{:.2f}"),

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Int, Real
 
-from sut.config import ExpertsConfig, ModelConfig
+from sut.config import AttentionConfig, ExpertsConfig, ModelConfig
 from sut.model import Symbols
+from sut.model.step_count import step_limits
 
 # The steps that each token took, and 0 at padding.
 Depths = Int[np.ndarray, "batch length"]
@@ -16,7 +17,7 @@ _WideDepths = Real[np.ndarray | Array, "batch length"]
 
 
 def count_macs(config: ModelConfig, symbols: Symbols, depths: dict[str, Depths]) -> int:
-    """For a batch with these depths in its "encoder" and, if it has one, its "decoder"."""
+    """For a batch with these depths in its "encoder", its "decoder" or both."""
     return sum(macs_by_component(config, symbols, depths).values())
 
 
@@ -28,7 +29,10 @@ def macs_by_component(
 
 
 def without_halting(config: ModelConfig, depths: dict[str, Depths]) -> dict[str, Depths]:
-    return {name: np.where(depth > 0, config.steps, 0) for name, depth in depths.items()}
+    return {
+        name: np.where(depth > 0, step_limits(config, depth > 0, config.stacks[name]), 0)
+        for name, depth in depths.items()
+    }
 
 
 def without_sparsity(config: ModelConfig) -> ModelConfig:
@@ -47,30 +51,49 @@ def components(
     inner = attention.heads * attention.head_dim
     lengths = {name: (depth > 0).sum(1, dtype=depth.dtype) for name, depth in depths.items()}
     zero: Any = 0
-    steps = queries = projections = scores = zero
+    steps = passes = queries = projections = scores = zero
+    ends = config.opening + config.closing
     for name, depth in depths.items():
-        offsets = (2 * lengths[name] - 1).clip(0, 2 * attention.window + 1)
+        length = lengths[name]
+        blocks = depth * config.group + (depth > 0) * ends
         steps += depth.sum()
-        queries += depth.sum()
-        scores += (depth.sum(1) * (2 * lengths[name] + offsets)).sum()
+        passes += blocks.sum()
+        queries += blocks.sum()
+        scores += _self_attention(attention, blocks, length, config.stacks[name])
         # A halted token is projected once more, unless its whole sequence has halted.
-        projections += (depth + ((depth > 0) & (depth < depth.max(1, keepdims=True)))).sum()
+        early = (depth > 0) & (depth < depth.max(1, keepdims=True))
+        projections += (blocks + early * config.group).sum()
+        if name == "decoder" and "encoder" in depths:
+            queries += blocks.sum()
+            scores += (blocks.sum(1) * 2 * lengths["encoder"]).sum()
+            readers = ends + (config.group if config.tied else config.steps)
+            projections += lengths["encoder"].sum() * readers
     if "decoder" in depths:
-        queries += depths["decoder"].sum()
-        scores += (depths["decoder"].sum(1) * 2 * lengths["encoder"]).sum()
-        projections += lengths["encoder"].sum() * (1 if config.tied else config.steps)
         outputs = lengths["decoder"].sum() * symbols.size
     else:
-        outputs = lengths["encoder"].clip(0, 1).sum() * (symbols.classes or symbols.size)
+        answers = lengths["encoder"].clip(0, None if config.layout == "tagger" else 1)
+        outputs = answers.sum() * (symbols.classes or symbols.size)
     return {
         "attention_experts": queries * attention.top_k * 2 * width * inner,
-        "feed_forward_experts": steps * feed_forward.top_k * 2 * width * feed_forward.hidden,
+        "feed_forward_experts": passes * feed_forward.top_k * 2 * width * feed_forward.hidden,
         "keys_and_values": projections * 2 * width * inner,
         "attention_scores": scores * attention.top_k * inner,
-        "routers": queries * _router(width, attention) + steps * _router(width, feed_forward),
+        "routers": queries * _router(width, attention) + passes * _router(width, feed_forward),
         "halting_head": steps * width * (width + 2) * config.halting,
         "output_layer": outputs * width,
     }
+
+
+def _self_attention(config: AttentionConfig, blocks: Any, length: Any, causal: bool) -> Any:
+    """The keys, values and relative positions that the tokens meet in all their `blocks`."""
+    offsets = (2 * length - 1).clip(0, 2 * config.window + 1)
+    has_relay = config.pattern == "star" and not causal
+    seen = length.clip(0, config.reach and config.reach * (1 if causal else 2) + 1 + has_relay)
+    total = (blocks.sum(1) * (2 * seen + offsets)).sum()
+    if has_relay:
+        is_relay = np.arange(1, blocks.shape[1] + 1)[None] == length[:, None]
+        total += ((blocks * is_relay).sum(1) * 2 * (length - seen)).sum()
+    return total
 
 
 def _router(width: int, config: ExpertsConfig) -> int:

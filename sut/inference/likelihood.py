@@ -34,7 +34,7 @@ class Scorer:
         found = Likelihoods(*(np.zeros(len(examples), kind) for kind in (float, bool, int, int)))
         for members, rows, length in inference_batches(examples.lengths, self._batch_tokens):
             chosen = examples.select(members)
-            target = chosen.target.padded(rows, 1 if self.model.symbols.end is None else length)
+            target = chosen.target.padded(rows, self.model.target_length(length))
             results, _ = self._run(weights, threshold, chosen.source.padded(rows, length), target)
             for whole, part in zip(found, results, strict=True):
                 whole[members] = part[: len(members)]

@@ -35,11 +35,14 @@ def beam_search(
     allowed: Bool[Array, " vocabulary"],
     threshold: Float[Array, ""] | float,
     kernels: Kernels | None = None,
-) -> tuple[Hypotheses, Int[Array, "batch length"]]:
+) -> tuple[Hypotheses, Int[Array, "batch length"] | None]:
     """Each row's answer with the highest `log p / length ** penalty`, and the source's depths.
 
     Each position takes the `beam` likeliest continuations, and those that end leave the beam.
     A row stops once nothing open can beat its best answer, so rows do not affect one another.
+
+    A lone decoder is first fed the source. Its answer's `depths` begin with those positions, and
+    there are no others for the source.
     """
     batch, beam, end = len(source), config.beam, model.symbols.end
     assert end is not None
@@ -48,8 +51,16 @@ def beam_search(
     limit = jnp.minimum(
         (config.length_ratio * lengths).astype(int) + config.length_extra, positions
     )
-    encoded = model.encode(source, threshold=threshold, kernels=kernels)
-    decoder = CachedDecoder(model.decoder, encoded, beam, kernels)
+    if "encoder" in model.config.stacks:
+        encoded = model.encode(source, threshold=threshold, kernels=kernels)
+        decoder = CachedDecoder(model.decoder, encoded, beam, kernels)
+        first, given = jnp.full((batch, 1), model.symbols.start), jnp.zeros(batch, int)
+    else:
+        encoded, decoder = None, CachedDecoder(model.decoder, None, batch * beam, kernels)
+        first, given = source[:, :1], jnp.maximum(lengths - 1, 0)
+        positions += source.shape[1] - 1
+    if most := model.config.attention.most_tokens:
+        limit = jnp.minimum(limit, most - given)
     output_layer = model.output_layer()
 
     def penalised(log_probability: Array, length: Array) -> Array:
@@ -67,25 +78,30 @@ def beam_search(
         position, is_open = state.position, state.open.log_probability > -jnp.inf
         x = model.embed(state.last.reshape(-1, 1), start=position)
         step = decoder.extend(x, is_open.reshape(-1, 1), position, state.cache, threshold)
-        must_end = jnp.repeat(position + 1 >= limit, beam)[:, None]
-        live = decoder.kernels(is_open.reshape(-1, 1))
+        written = position + 1 - given  # Tokens of the answer, with the one chosen now.
+        must_end, fed = jnp.repeat(written >= limit, beam)[:, None], (written < 1)[:, None]
+        live = decoder.kernels((is_open & ~fed).reshape(-1, 1))
         log_p, options = live.map(likeliest, output_layer(step.states, live), must_end)
 
         totals = state.open.log_probability[..., None] + log_p.reshape(batch, beam, -1)
         total, choice = jax.lax.top_k(totals.reshape(batch, -1), beam)
         last, parent = _take(options.reshape(batch, -1), choice), choice // totals.shape[2]
+        if encoded is None:
+            total = jnp.where(fed, state.open.log_probability, total)
+            last = jnp.where(fed, source.at[:, position + 1].get(mode="clip")[:, None], last)
+        ends = (last == end) & ~fed
         depths = state.open.depths.at[..., position].set(step.depth.reshape(batch, beam))
         tokens = _take(state.open.tokens, parent).at[..., position].set(last)
         grown = Hypotheses(tokens, _take(depths, parent), total)
 
-        scores = jnp.where(last == end, penalised(total, position + 1), -jnp.inf)
+        scores = jnp.where(ends, penalised(total, written[:, None]), -jnp.inf)
         finished = jax.tree.map(lambda x: _take(x, scores.argmax(1, keepdims=True))[:, 0], grown)
         better = scores.max(1) > state.best_score
         best = select_rows(better, finished, state.best)
         best_score = jnp.maximum(scores.max(1), state.best_score)
 
         # A log-probability only falls, so a score can rise only by growing to the limit.
-        hopeful = (last != end) & (penalised(total, limit[:, None]) > best_score[:, None])
+        hopeful = ~ends & (penalised(total, limit[:, None]) > best_score[:, None])
         still_open = grown._replace(log_probability=jnp.where(hopeful, total, -jnp.inf))
         cache = step.cache.reordered((parent + beam * jnp.arange(batch)[:, None]).ravel())
         return _Search(position + 1, last, still_open, cache, best, best_score)
@@ -97,7 +113,7 @@ def beam_search(
     )
     start = _Search(
         position=jnp.zeros((), int),
-        last=jnp.full((batch, beam), model.symbols.start),
+        last=jnp.broadcast_to(first, (batch, beam)).astype(int),
         open=empty,
         cache=decoder.empty_cache(positions),
         best=jax.tree.map(lambda x: x[:, 0], empty),
@@ -108,7 +124,11 @@ def beam_search(
         advance,
         start,
     )
-    return found.best, encoded.depth
+    if encoded is not None:
+        return found.best, encoded.depth
+    answer = given[:, None] + jnp.arange(positions)[None]
+    tokens = jnp.take_along_axis(found.best.tokens, answer, axis=1, fill_value=PADDING)
+    return found.best._replace(tokens=tokens), None
 
 
 def _take(x: Array, index: Int[Array, "batch chosen"]) -> Array:

@@ -16,7 +16,7 @@ from sut.inference.trained import Split, TrainedModel, check_threshold
 LEAST_SECONDS = 2
 MOST_PASSES = 7
 _SECONDS_BETWEEN_NOTES = 20
-_ONE_POINT = {"accuracy": 0.01, "bleu": 1.0}
+_POINTS = {"accuracy": 100, "bleu": 1, "perplexity": -1}  # For each unit of the metric.
 _ROUNDING = 1e-9
 
 # The scores of `sut eval` at one threshold, and what that threshold saves.
@@ -102,14 +102,17 @@ def choose_threshold(
 ) -> float | None:
     """The cheapest within `max_loss` points of threshold 1, or the best within `budget`."""
     full = points[-1]
+
+    def quality(point: Point) -> float:
+        return point[metric] * _POINTS[metric]
+
     if max_loss is not None:
-        least = full[metric] - max_loss * _ONE_POINT[metric] - _ROUNDING
-        good = [point for point in points if point[metric] >= least]
-        return min(good, key=lambda point: (point["macs"], -point[metric]))["threshold"]
+        good = [point for point in points if quality(point) >= quality(full) - max_loss - _ROUNDING]
+        return min(good, key=lambda point: (point["macs"], -quality(point)))["threshold"]
     cheap = [point for point in points if point["macs"] / full["macs"] <= budget]
     if not cheap:
         return None
-    return max(cheap, key=lambda point: (point[metric], -point["macs"]))["threshold"]
+    return max(cheap, key=lambda point: (quality(point), -point["macs"]))["threshold"]
 
 
 def _check_goal(max_loss: float | None, budget: float | None) -> None:
@@ -131,7 +134,7 @@ def _timed_answers(
     def one_pass() -> list[tuple[Answers, ...]]:
         batches, done, noted = [], 0, monotonic()
         # A batch takes every threshold in turn, so a change in the machine's speed hits all alike.
-        for batch in zip(*(model.answer(split.ids, t) for t in thresholds), strict=True):
+        for batch in zip(*(model.answer_split(split, t) for t in thresholds), strict=True):
             batches.append(batch)
             done += len(batch[0].members)
             if monotonic() - noted > _SECONDS_BETWEEN_NOTES:

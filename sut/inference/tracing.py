@@ -14,7 +14,7 @@ from sut.data.batching import inference_batches
 from sut.data.examples import Examples
 from sut.inference.programs import Programs
 from sut.model import StackOutput, Usage
-from sut.model.transformer import Ids
+from sut.model.transformer import Ids, joined
 from sut.model.weights import Weights, blueprint, with_weights
 from sut.parallel import Layout
 from sut.tasks import Task
@@ -23,7 +23,7 @@ NO_EXPERT = -1
 
 
 class StackTrace(NamedTuple):
-    tokens: list[str]  # A decoder's positions go by the token that each one wrote.
+    tokens: list[str]  # After an encoder, a decoder's positions go by the token that each wrote.
     depths: Int[np.ndarray, " length"]
     remaining: Float[np.ndarray, "steps length"]  # At the start of each step; 0 once halted.
     # By router. `NO_EXPERT` and 0 where a token has halted.
@@ -35,7 +35,12 @@ class Trace(NamedTuple):
     input: str
     output: str
     threshold: float
-    stacks: dict[str, StackTrace]  # "encoder" and any "decoder". A blank input has neither.
+    stacks: dict[str, StackTrace]  # "encoder", "decoder" or both. A blank input has neither.
+
+    @property
+    def first_stack(self) -> StackTrace:
+        """The one that read the input."""
+        return next(iter(self.stacks.values()))
 
     def as_json(self) -> dict[str, Any]:
         stacks = {name: stack._asdict() for name, stack in self.stacks.items()}
@@ -65,14 +70,16 @@ class Tracer:
         self, weights: Weights, examples: Examples, threshold: float
     ) -> tuple[list[dict[str, StackTrace]], TotalUsage]:
         found: list[dict[str, StackTrace]] = [{} for _ in range(len(examples))]
-        usages, single_token = [], self.task.symbols.end is None
+        usages = []
         for members, rows, length in inference_batches(examples.lengths, self._batch_tokens):
             chosen = examples.select(members)
             ids = {
                 "encoder": chosen.source.padded(rows, length),
-                "decoder": chosen.target.padded(rows, 1 if single_token else length),
+                "decoder": chosen.target.padded(rows, self.model.target_length(length)),
             }
             (stacks, usage), _ = self._run(weights, threshold, *ids.values())
+            if "encoder" not in stacks:
+                ids["decoder"] = np.asarray(joined(*map(jnp.asarray, ids.values())))
             usages.append(jax.tree.map(lambda x: x.sum(0, np.float64), usage))
             for row, member in enumerate(members):
                 found[member] = {
@@ -131,10 +138,17 @@ def _as_typed(token: str) -> str:
 
 
 def _layer(router: str) -> int | None:
-    """An untied model's routers each serve one step, and have names like `2/feed_forward`."""
-    layer = router.rpartition("/")[0]
-    return int(layer) if layer else None
+    """The one step that a router serves, as `2/feed_forward` of an untied model does.
+
+    Opening and closing blocks, which every token passes once, are shown at the first step.
+    """
+    block = router.rpartition("/")[0]
+    if block.startswith(("opening", "closing")):
+        return 0
+    return int(block) if block.isdecimal() else None
 
 
-def _order_of_running(router: str) -> tuple[int, bool, bool]:
-    return _layer(router) or 0, router.endswith("feed_forward"), "cross" in router
+def _order_of_running(router: str) -> tuple[bool, bool, int, bool, bool]:
+    number = int(re.sub(r"\D", "", router) or 0)
+    closes, opens = router.startswith("closing"), router.startswith("opening")
+    return closes, not opens, number, router.endswith("feed_forward"), "cross" in router

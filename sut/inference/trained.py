@@ -11,6 +11,7 @@ import numpy as np
 
 from sut.config import Config
 from sut.data.examples import Examples, Sequences
+from sut.data.fitting import check_examples, check_length
 from sut.data.text import encode_lines
 from sut.errors import UserError
 from sut.inference.answering import Answerer, Answers
@@ -101,6 +102,7 @@ class TrainedModel:
             Sequences.of(encode_lines(self.task.encode, sources, "sources")),
             Sequences.of(encode_lines(self.task.encode_target, targets, "targets")),
         )
+        check_examples(self.config.model, examples)
         found = self._scorer(self.weights, examples, self.config.model.threshold)
         return found.log_probability.tolist()
 
@@ -109,7 +111,7 @@ class TrainedModel:
     ) -> dict[str, Evaluation]:
         """The named splits, or all of them. All are read before any is run."""
         return {
-            name: self.score_answers(split, list(self.answer(split.ids)))
+            name: self.score_answers(split, list(self.answer_split(split)))
             for name, split in self.read_splits(splits, limit).items()
         }
 
@@ -138,16 +140,24 @@ class TrainedModel:
         self, lines: Sequence[str], origin: str = "", first_line: int = 1
     ) -> list[list[int]]:
         def encode(line: str) -> list[int]:
-            return self.task.encode(line) if line.strip() else []
+            ids = self.task.encode(line) if line.strip() else []
+            check_length(self.config.model, len(ids))
+            return ids
 
         return encode_lines(encode, lines, origin, first_line)
 
-    def answer(self, ids: list[list[int]], threshold: float | None = None) -> Iterator[Answers]:
+    def answer(
+        self, ids: list[list[int]], threshold: float | None = None, reading: bool = False
+    ) -> Iterator[Answers]:
         """Each batch is run when it is asked for. Blank inputs are in none."""
         places = np.flatnonzero([len(source) for source in ids])
         sources = Sequences.of([ids[place] for place in places])
-        for batch in self._answerer(self.weights, sources, self._threshold(threshold)):
+        for batch in self._answerer(self.weights, sources, self._threshold(threshold), reading):
             yield batch._replace(members=places[batch.members])
+
+    def answer_split(self, split: Split, threshold: float | None = None) -> Iterator[Answers]:
+        """What `score_answers` takes. A language model reads its inputs, and adds nothing."""
+        return self.answer(split.ids, threshold, reading=self.task.metric == "perplexity")
 
     def trace_answers(
         self,
@@ -183,9 +193,14 @@ class TrainedModel:
             macs.update(macs_by_component(config, symbols, batch.depths))
         full = [without_halting(config, batch.depths) for batch in batches]
         dense = without_sparsity(config)
+        if self.task.metric == "perplexity":
+            log_probability = sum(float(batch.log_probability.sum()) for batch in batches)
+            quality = {"perplexity": float(np.exp(-log_probability / tokens)) if tokens else None}
+        else:
+            quality = self.task.score(outputs, references) if inputs else {self.task.metric: None}
         scores = {
             "examples": len(inputs),
-            **(self.task.score(outputs, references) if inputs else {self.task.metric: None}),
+            **quality,
             "mean_depth": steps / tokens if tokens else None,
             "macs": macs.total(),
             "macs_by_component": dict(macs),
@@ -208,13 +223,14 @@ class TrainedModel:
 
     def _predictions(self, inputs: list[list[int]], batches: Iterable[Answers]) -> list[Prediction]:
         predictions = [Prediction("", [], [], None) for _ in inputs]
+        first_stack = next(iter(self.config.model.stacks))
         for batch in batches:
             for row, place in enumerate(batch.members):
                 ids, answer = inputs[place], batch.tokens[row]
                 predictions[place] = Prediction(
                     self.task.decode(answer[answer != PADDING].tolist()),
                     self.task.spell(ids),
-                    batch.depths["encoder"][row, : len(ids)].tolist(),
+                    batch.depths[first_stack][row, : len(ids)].tolist(),
                     float(batch.log_probability[row]),
                 )
         return predictions

@@ -30,6 +30,9 @@ class Exchange(Live):
         self.kernels, self.axis = kernels, axis
         self.local = kernels(mask)
 
+    def like(self, mask: Bool[Array, "batch length"]) -> Live:
+        return Exchange(mask, self.kernels, self.axis)
+
     def anyone(self) -> Bool[Array, ""]:
         # A device whose own tokens have halted must still serve the tokens of the others.
         return jax.lax.pmax(self.mask.any().astype(int), self.axis) > 0

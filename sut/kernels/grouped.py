@@ -50,6 +50,9 @@ class Grouped(Live):
         super().__init__(mask)
         self.matmul, self.sizes = matmul, sizes
 
+    def like(self, mask: Bool[Array, "batch length"]) -> Live:
+        return Grouped(mask, self.matmul, self.sizes)
+
     def map(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
         return self._skipping().map(function, *inputs)
 

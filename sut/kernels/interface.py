@@ -53,6 +53,10 @@ class Live(ABC):
     def __init__(self, mask: Bool[Array, "batch length"]) -> None:
         self.mask = mask
 
+    def like(self, mask: Bool[Array, "batch length"]) -> "Live":
+        """The same back end for other tokens, or for these in another shape."""
+        return type(self)(mask)
+
     def anyone(self) -> Bool[Array, ""]:
         """Whether there is work to do. Loops must ask this, and not the mask, before they end."""
         return self.mask.any()

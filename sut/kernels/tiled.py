@@ -44,6 +44,9 @@ class Tiled(Live):
         self.sizes = sizes or TileSizes()
         self.compacted = compact(mask.ravel())
 
+    def like(self, mask: Bool[Array, "batch length"]) -> Live:
+        return type(self)(mask, self.sizes)
+
     def map(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
         return self._by_token(function, inputs, "set")
 
@@ -55,7 +58,9 @@ class Tiled(Live):
     ) -> Any:
         (batch, length), size = self.mask.shape, self.mask.size
         # A sequence with one live token still fills a tile, so short sequences get small ones.
-        rows = min(self.sizes.sequence, -(-length // 4))
+        # Each tile fetches its sequence's keys, so very long ones get large ones.
+        most = max(self.sizes.sequence, min(length // 32, self.sizes.attention))
+        rows = min(most, -(-length // 4))
         together = max(self.sizes.attention // max(rows, 4), 1)
         together = min(together, batch * -(-length // rows))
         # Compaction keeps tokens in order, so they are already grouped by sequence.

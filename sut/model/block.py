@@ -9,9 +9,11 @@ from jaxtyping import Array, Float, Int
 
 from sut.config import ModelConfig
 from sut.kernels import Live
-from sut.model.attention import Attention, Lookup, Memory
+from sut.model.attention import Attention
 from sut.model.dropout import Key, dropout, row_keys, split
 from sut.model.feed_forward import FeedForward
+from sut.model.memory import Lookup, Memory
+from sut.model.patterns import Layer
 from sut.model.router import Routing
 
 States = Float[Array, "batch length width"]
@@ -78,10 +80,11 @@ class Block(nnx.Module):
         live: Live,
         key: Key = None,
         start: Int[Array, ""] | int = 0,
+        layer: Layer = 0,
     ) -> tuple[States, dict[str, Routing]]:
         """The new state of live tokens, and what each router did. Other rows are meaningless."""
         sublayers: dict[str, Sublayer] = {
-            "self_attention": partial(self.self_attention, memory=own, start=start)
+            "self_attention": partial(self.self_attention, memory=own, start=start, layer=layer)
         }
         if self.cross_attention is not None:
             if source is None:

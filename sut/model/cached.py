@@ -1,25 +1,30 @@
-"""The decoder, one token at a time, with a key and value cache for each step of the loop."""
+"""The decoder, one token at a time, with a key and value cache for each block that it passes."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from sut.kernels import Kernels, select_kernels
-from sut.model.attention import Lookup, Memory
-from sut.model.block import States
+from sut.kernels import Kernels, Live, select_kernels
+from sut.kernels.interface import merge_axes
+from sut.model.block import Block, States
 from sut.model.halting import Step
+from sut.model.memory import Excerpt, Lookup, Memory
+from sut.model.patterns import Layer
 from sut.model.stack import Stack, StackOutput
+from sut.model.step_count import log_steps
 
 # A new token's key and value.
-_Entry = tuple[Float[Array, "*steps rows 1 heads head_dim"], ...]
+_Entry = tuple[Float[Array, "*layers rows 1 heads head_dim"], ...]
 
 
 class Cache(NamedTuple):
     """Entries never move. When a beam is reordered, only the note of who wrote them does."""
 
-    entries: tuple[Float[Array, "positions steps rows heads head_dim"], ...]  # Keys and values.
+    entries: tuple[Float[Array, "positions layers rows heads head_dim"], ...]  # Keys and values.
     writer: Int[Array, "rows positions"]  # The row whose entry each row sees at each position.
 
     def reordered(self, rows: Int[Array, " rows"]) -> "Cache":
@@ -32,27 +37,45 @@ class Extended(NamedTuple):
     cache: Cache
 
 
+class _Now(NamedTuple):
+    mask: Bool[Array, "rows 1"]
+    position: Int[Array, ""]
+    cache: Cache
+
+
+class _Reader(NamedTuple):
+    block: Block
+    source: Lookup | None
+
+
 class CachedDecoder:
-    """Gives what the stack gives on the whole target. Each source has `copies` rows in a row."""
+    """Gives what the stack gives on the whole target.
+
+    Each source has `copies` rows in a row. With no source, there are `copies` rows in all.
+    """
 
     def __init__(
-        self, stack: Stack, source: StackOutput, copies: int = 1, kernels: Kernels | None = None
+        self,
+        stack: Stack,
+        source: StackOutput | None,
+        copies: int = 1,
+        kernels: Kernels | None = None,
     ) -> None:
         self.stack = stack
         self.kernels = kernels or select_kernels(stack.config.kernels)
-        self.rows = jnp.arange(len(source.mask) * copies)
-        live = self.kernels(source.mask)
+        self.rows = jnp.arange(copies * (len(source.mask) if source else 1))
 
-        def shared(memory: Memory | None) -> Lookup:
-            return Lookup(self.rows // copies, lambda row: jax.tree.map(lambda x: x[row], memory))
+        def reader(block: Block) -> _Reader:
+            memory = source and block.remember_source(source.states, self.kernels(source.mask))
+            return _Reader(block, memory and Lookup(self.rows // copies, partial(_take, memory)))
 
-        self.sources = [
-            shared(block.remember_source(source.states, live)) for block in stack.blocks
-        ]
+        self.opening, self.blocks, self.closing = (
+            list(map(reader, blocks)) for blocks in (stack.opening, stack.blocks, stack.closing)
+        )
 
     def empty_cache(self, positions: int) -> Cache:
         config, rows = self.stack.config, len(self.rows)
-        shape = (positions, config.steps, rows, config.attention.heads, config.attention.head_dim)
+        shape = (positions, config.layers, rows, config.attention.heads, config.attention.head_dim)
         return Cache((jnp.zeros(shape, config.dtype),) * 2, jnp.zeros((rows, positions), int))
 
     def extend(
@@ -64,63 +87,88 @@ class CachedDecoder:
         threshold: Float[Array, ""] | float,
     ) -> Extended:
         """Run the tokens at `position`, and add their keys and values to the cache."""
-        if self.stack.config.tied:
-            states, depth, new = self._run_tied(x, mask, position, cache, threshold)
+        config, now = self.stack.config, _Now(mask, position, cache)
+        live = self.kernels(mask)
+        if config.tied:
+            x, first = self._run_row(self.opening, 0, x, x, live, now)
+            x, depth, looped = self._run_loop(x, threshold, now)
+            x, last = self._run_row(self.closing, config.layers - config.closing, x, x, live, now)
+            parts = [*first, looped, *last]
         else:
-            states, depth, new = self._run_untied(x, mask, position, cache)
+            x, parts = self._run_row(self.blocks, 0, x, x, live, now)
+            depth = jnp.where(mask, config.steps, 0)
         if self.stack.final_norm is not None:
-            states = self.kernels(mask).update(self.stack.final_norm, states)
+            x = live.update(self.stack.final_norm, x)
+        new = _joined(parts)
         entries = jax.tree.map(lambda old, x: old.at[position].set(x[:, :, 0]), cache.entries, new)
-        return Extended(states, depth, Cache(entries, cache.writer.at[:, position].set(self.rows)))
+        return Extended(x, depth, Cache(entries, cache.writer.at[:, position].set(self.rows)))
 
-    def _run_tied(
-        self,
-        x: States,
-        mask: Bool[Array, "rows 1"],
-        position: Int[Array, ""],
-        cache: Cache,
-        threshold: Float[Array, ""] | float,
+    def _run_loop(
+        self, x: States, threshold: Float[Array, ""] | float, now: _Now
     ) -> tuple[States, Int[Array, "rows 1"], _Entry]:
-        steps = self.stack.config.steps
+        config = self.stack.config
 
-        def run_block(step: Step, _: None) -> tuple[States, None, _Entry]:
-            h, new = self._run_block(0, step, position, cache)
-            return h, None, new
+        def run_group(step: Step, _: None) -> tuple[States, None, _Entry]:
+            layer = config.opening + step.number * config.group
+            h, new = self._run_row(self.blocks, layer, step.h, step.s, step.live, now)
+            return h, None, _joined(new)
 
         looped = self.stack.loop(
-            run_block, x, mask, steps=steps, threshold=threshold, kernels=self.kernels
+            run_group,
+            x,
+            now.mask,
+            steps=config.steps,
+            threshold=threshold,
+            kernels=self.kernels,
+            limits=log_steps(now.position + 1, config.steps) if config.log_steps else None,
         )
         # At every step deeper than a token went, later tokens see its output.
-        early = self.kernels(mask & (looped.depth < steps))
-        frozen = self.stack.blocks[0].remember(looped.output, early)[:2]
-        halted = (jnp.arange(steps)[:, None, None] >= looped.depth[None])[..., None, None]
+        early = self.kernels(now.mask & (looped.depth < config.steps))
+        frozen = _joined([_entry(block.remember(looped.output, early)) for block, _ in self.blocks])
+        halted = jnp.arange(config.steps)[:, None, None] >= looped.depth[None]
+        halted = halted[:, None, :, :, None, None]
         new = jax.tree.map(lambda a, b: jnp.where(halted, a[None], b), frozen, looped.records)
-        return looped.output, looped.depth, new
+        return looped.output, looped.depth, merge_axes(new, 2)
 
-    def _run_untied(
-        self, x: States, mask: Bool[Array, "rows 1"], position: Int[Array, ""], cache: Cache
-    ) -> tuple[States, Int[Array, "rows 1"], _Entry]:
-        live, by_step = self.kernels(mask), []
-        for number in range(len(self.stack.blocks)):
-            step = Step(jnp.asarray(number), x, x, live, mask)
-            x, new = self._run_block(number, step, position, cache)
-            by_step.append(new)
-        return x, jnp.where(mask, len(by_step), 0), jax.tree.map(lambda *x: jnp.stack(x), *by_step)
+    def _run_row(
+        self, readers: Iterable[_Reader], first: Layer, h: States, s: States, live: Live, now: _Now
+    ) -> tuple[States, list[_Entry]]:
+        """Only the first block takes its key and value from `s`."""
+        entries = []
+        for index, (block, source) in enumerate(readers):
+            new = block.remember(h if index else s, live)
+            own = self._own_memory(new, first + index, now)
+            h, _ = block(h, own, source, live, start=now.position, layer=first + index)
+            entries.append(_entry(new))
+        return h, entries
 
-    def _run_block(
-        self, index: int, step: Step, position: Int[Array, ""], cache: Cache
-    ) -> tuple[States, _Entry]:
-        block, places = self.stack.blocks[index], jnp.arange(cache.writer.shape[1])[None]
-        new = block.remember(step.s, step.live)[:2]
+    def _own_memory(self, new: Memory, layer: Layer, now: _Now) -> Lookup:
+        (_, position, cache), reach = now, self.stack.config.attention.reach
+        positions = cache.writer.shape[1]
+        in_part = reach is not None and reach < positions
+        places = position - jnp.arange(reach + 1) if reach and in_part else jnp.arange(positions)
 
-        def fetch(address: tuple[Int[Array, "groups positions"], _Entry]) -> Memory:
+        def fetch(address: tuple[Int[Array, "groups places"], _Entry]) -> Memory | Excerpt:
             writer, new = address
-            is_new = (places == position)[..., None, None]
+            place = jnp.broadcast_to(places[None], writer.shape)
+            is_new = (place == position)[..., None, None]
             keys, values = (
-                jnp.where(is_new, x, old.at[places, step.number, writer].get(mode="clip"))
+                jnp.where(is_new, x, old.at[place, layer, writer].get(mode="clip"))
                 for x, old in zip(new, cache.entries, strict=True)
             )
-            return Memory(keys, values, jnp.ones(writer.shape, bool))  # Causality hides the rest.
+            memory = Memory(keys, values, place >= 0)  # Causality hides the later ones.
+            return Excerpt(memory, place, place[:, 0] + 1) if in_part else memory
 
-        own = Lookup((cache.writer, new), fetch)
-        return block(step.h, own, self.sources[index], step.live, start=position)[0], new
+        return Lookup((cache.writer[:, places] if in_part else cache.writer, new[:2]), fetch)
+
+
+def _take(memory: Memory, rows: Int[Array, " groups"]) -> Memory:
+    return jax.tree.map(lambda x: x[rows], memory)
+
+
+def _entry(memory: Memory) -> _Entry:
+    return memory.keys[None], memory.values[None]
+
+
+def _joined(entries: list[_Entry]) -> Any:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *entries)

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 # Modules take a key in training. None means inference.
 Key = PRNGKeyArray | None
@@ -10,6 +10,10 @@ Key = PRNGKeyArray | None
 
 def split(key: Key, count: int) -> list[Key]:
     return [None] * count if key is None else list(jax.random.split(key, count))
+
+
+def fold_in(key: Key, number: Int[Array, ""] | int) -> Key:
+    return None if key is None else jax.random.fold_in(key, number)
 
 
 def row_keys(key: Key, rate: float, shape: tuple[int, ...]) -> Key:

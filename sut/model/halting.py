@@ -77,8 +77,12 @@ class HaltingLoop(nnx.Module):
         carry: PyTree = None,
         kernels: Kernels | None = None,
         remat: bool = False,
+        limits: Int[Array, "*#tokens"] | int | None = None,
     ) -> Looped:
-        """With `remat`, the backward pass keeps each step's state alone and redoes the rest."""
+        """With `remat`, the backward pass keeps each step's state alone and redoes the rest.
+
+        `limits` gives tokens fewer steps than `steps`.
+        """
         compact = kernels or select_kernels()
         least_remaining = jnp.log1p(-jnp.asarray(threshold, float))
 
@@ -95,6 +99,8 @@ class HaltingLoop(nnx.Module):
             was_live, state = loop
             log_remaining = state[0].log_remaining
             is_live = was_live & ~(log_remaining < least_remaining)  # A NaN must show.
+            if limits is not None:
+                is_live &= number < limits
             inputs = (number, is_live, was_live, *state)
             no_record = jax.tree.map(jnp.zeros_like, jax.eval_shape(work, *inputs)[1])
             state, record = jax.lax.cond(

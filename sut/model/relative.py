@@ -15,10 +15,14 @@ def relative_scores(
     q: Float[Array, "groups rows k heads head_dim"],
     table: Float[Array, "heads head_dim offsets"],
     position: Position,
-    positions: int,
+    positions: int | Int[Array, "groups positions"],
 ) -> ByPosition:
-    """For queries at `position`, the term for each of `positions` keys."""
+    """For queries at `position`, the term for keys at `positions`, or for the first so many."""
     window = table.shape[2] // 2
+    if not isinstance(positions, int):
+        offset = (positions[:, None] - position[..., None])[:, None, :, None]
+        by_offset = jnp.einsum("gikhd,hdr->ghikr", q, table)
+        return _pick(by_offset, offset, window)
     reach = min(window, positions - 1)  # Offsets past the sequence's length never occur.
     by_offset = jnp.einsum("gikhd,hdr->ghikr", q, table[..., window - reach : window + reach + 1])
     return _spread(reach, positions, by_offset, position)
@@ -30,7 +34,13 @@ def _offsets(position: Position, positions: int) -> Int[Array, "groups 1 rows 1 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _spread(reach: int, positions: int, by_offset: ByOffset, position: Position) -> ByPosition:
-    column = jnp.clip(_offsets(position, positions), -reach, reach) + reach
+    return _pick(by_offset, _offsets(position, positions), reach)
+
+
+def _pick(
+    by_offset: ByOffset, offset: Int[Array, "groups 1 rows 1 positions"], reach: int
+) -> ByPosition:
+    column = jnp.clip(offset, -reach, reach) + reach
     return jnp.take_along_axis(by_offset, column, axis=-1, mode="promise_in_bounds")
 
 

@@ -1,7 +1,7 @@
 """The whole model, from token ids to logits."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,12 +26,12 @@ class Symbols(NamedTuple):
     start: int = 0  # The decoder's first input.
     separator: int | None = None  # Begins the second segment, for `segment_embedding`.
     classes: int | None = None  # A classifier answers with one of the first this many ids.
-    end: int | None = None  # Closes an answer. Without it, an answer is one token.
+    end: int | None = None  # Closes an answer. Without it, an answer takes one pass.
 
 
 class ModelOutput(NamedTuple):
     logits: Float[Array, "batch targets choices"]  # A classifier has one target.
-    stacks: dict[str, StackOutput]  # "encoder" and, if there is one, "decoder".
+    stacks: dict[str, StackOutput]  # "encoder", "decoder" or both.
 
 
 class Transformer(nnx.Module):
@@ -46,11 +46,12 @@ class Transformer(nnx.Module):
         self.embedding = nnx.Embed(symbols.size, config.width, embedding_init=initialise, rngs=rngs)
         if config.segment_embedding:
             self.segments = nnx.Embed(2, config.width, embedding_init=initialise, rngs=rngs)
-        self.encoder = Stack(config, rngs=rngs)
-        if config.layout == "classifier":
-            self.classifier = nnx.Linear(config.width, symbols.classes or symbols.size, rngs=rngs)
+        if "encoder" in config.stacks:
+            self.encoder = Stack(config, causal=config.causal, rngs=rngs)
+        if "decoder" in config.stacks:
+            self.decoder = Stack(config, causal=True, cross="encoder" in config.stacks, rngs=rngs)
         else:
-            self.decoder = Stack(config, causal=True, cross=True, rngs=rngs)
+            self.classifier = nnx.Linear(config.width, symbols.classes or symbols.size, rngs=rngs)
 
     def __call__(
         self,
@@ -63,22 +64,36 @@ class Transformer(nnx.Module):
     ) -> ModelOutput:
         """Logits for each target token given those before it. Rows are padded with `PADDING`.
 
-        A classifier reads its answer at the first source token, and needs no `target`.
+        A classifier reads its answer at the first source token, and a tagger at each of them, so
+        they need no `target`. A lone decoder continues the source, which needs at least one token.
         """
         encoder_key, target_key, decoder_key = split(key, 3)
-        encoded = self.encode(source, threshold=threshold, key=encoder_key, kernels=kernels)
-        if self.config.layout == "classifier":
-            return ModelOutput(self.classifier(encoded.states[:, :1]), {"encoder": encoded})
+        options: dict[str, Any] = {"threshold": threshold, "kernels": kernels}
+        stacks = {}
+        if "encoder" in self.config.stacks:
+            stacks["encoder"] = self.encode(source, key=encoder_key, **options)
+        if "decoder" not in self.config.stacks:
+            answers = None if self.config.layout == "tagger" else 1
+            return ModelOutput(self.classifier(stacks["encoder"].states[:, :answers]), stacks)
         if target is None:
-            raise ValueError("an encoder-decoder needs a target")
-        previous = jnp.roll(target, 1, axis=1).at[:, 0].set(self.symbols.start)
+            raise ValueError("a decoder needs a target")
+        if stacks:
+            previous = jnp.roll(target, 1, axis=1).at[:, 0].set(self.symbols.start)
+            mask = target != PADDING
+        else:
+            whole = joined(source, target)
+            previous, mask = whole[:, :-1], whole[:, 1:] != PADDING
         y = self.embed(previous, target_key)
-        decoded = self.decoder(
-            y, target != PADDING, encoded, threshold=threshold, key=decoder_key, kernels=kernels
-        )
-        live = (kernels or select_kernels(self.config.kernels))(decoded.mask)
-        logits = keep_rows(live.mask, self.output_layer()(decoded.states, live))
-        return ModelOutput(logits, {"encoder": encoded, "decoder": decoded})
+        stacks["decoder"] = self.decoder(y, mask, stacks.get("encoder"), key=decoder_key, **options)
+        states = stacks["decoder"].states
+        if "encoder" not in stacks:
+            states = states[jnp.arange(len(source))[:, None], _places_after(source, target) - 1]
+        live = (kernels or select_kernels(self.config.kernels))(target != PADDING)
+        return ModelOutput(keep_rows(live.mask, self.output_layer()(states, live)), stacks)
+
+    def target_length(self, length: int) -> int:
+        """The room that targets need, in a batch whose longest example has `length` tokens."""
+        return 1 if self.symbols.end is None and self.config.layout != "tagger" else length
 
     def encode(
         self,
@@ -107,6 +122,16 @@ class Transformer(nnx.Module):
         if self.config.absolute_positions:
             x += _sinusoids(start + jnp.arange(ids.shape[1]), self.config.width)[None]
         return dropout(x, self.config.dropout, row_keys(key, self.config.dropout, ids.shape))
+
+
+def joined(source: Ids, target: Ids) -> Ids:
+    """Each row's source, then its target, then all the padding."""
+    room = jnp.pad(source, ((0, 0), (0, target.shape[1])), constant_values=PADDING)
+    return room.at[jnp.arange(len(source))[:, None], _places_after(source, target)].set(target)
+
+
+def _places_after(source: Ids, target: Ids) -> Ids:
+    return (source != PADDING).sum(1, keepdims=True) + jnp.arange(target.shape[1])[None]
 
 
 def _sinusoids(positions: Int[Array, " length"], width: int) -> Float[Array, "length width"]:

@@ -23,10 +23,9 @@ def sent_bytes(
         gathered += others
         summed += others + 2 * shard * (copies - 1) / copies
     parts = layout.mesh.size * microbatches
-    stacks = ["encoder"] if config.layout == "classifier" else ["encoder", "decoder"]
     exchanged = sum(
-        _one_step(config, sizes["expert"], tokens[stack] // parts, 1 + (stack == "decoder"))
-        for stack in stacks
+        _one_step(config, sizes["expert"], tokens[stack] // parts, attentions)
+        for attentions, stack in enumerate(config.stacks, start=1)
     )
     # The backward pass sends the rows again and then their gradients. With microbatches there is a
     # first forward pass, and with remat one more.
@@ -34,7 +33,7 @@ def sent_bytes(
     return {
         "weights": round(gathered),
         "gradients": round(summed),
-        "expert_rows": round(exchanged * passes * config.steps * microbatches),
+        "expert_rows": round(exchanged * passes * config.layers * microbatches),
     }
 
 

@@ -70,7 +70,7 @@ def show(trace: Trace) -> Picture:
         size: dict[str, Any] = {"aspect": 12, "shrink": 1 / len(rows), "pad": 0.02}
         figure.colorbar(mesh, ax=list(axes), label="remaining mass", ticks=[0, 0.5, 1], **size)
 
-    steps = len(trace.stacks["encoder"].remaining)
+    steps = len(trace.first_stack.remaining)
     labels = sum(_width(trace.stacks[stack].tokens[tokens]) for stack, tokens in rows)
     height = len(rows) * (max(steps * _CELL_HEIGHT, 1) + 0.35) + labels
     return Picture(draw, (across * _CELL_WIDTH + 1.4, height))

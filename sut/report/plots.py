@@ -35,16 +35,16 @@ CURVES = {
     "mim": "MIM loss, all routers (nats)",
 }
 # The least range of a trade-off's axis, so that a change in a few answers does not fill it.
-_LEAST_RANGE = {"accuracy": 0.08, "bleu": 4}
+_LEAST_RANGE = {"accuracy": 0.08, "bleu": 4, "perplexity": 4}
 _LABELLED_GAP = 0.14  # Between thresholds that are named on a curve, as a share of the axis.
 _LETTERS_ACROSS = 3  # A longer token is written upwards.
 
 
 def plot_halting_map(
-    ax: Axes, trace: Trace, stack: str = "encoder", tokens: slice = slice(None)
+    ax: Axes, trace: Trace, stack: str | None = None, tokens: slice = slice(None)
 ) -> QuadMesh:
     """Tokens across and steps down, blank once halted. The result serves for a colour bar."""
-    part = trace.stacks[stack]
+    part = trace.stacks[stack] if stack else trace.first_stack
     names = [printable(token) for token in part.tokens[tokens]]
     steps = np.arange(1, len(part.remaining) + 1)
     mass = np.ma.masked_where(steps[:, None] > part.depths[tokens], part.remaining[:, tokens])

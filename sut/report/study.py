@@ -104,7 +104,7 @@ class Study:
         splits, traces, usages = {}, [], []
         for split in self.splits:
             say(f"scoring {split.name}")
-            answers = list(model.answer(split.ids))
+            answers = list(model.answer_split(split))
             scores = model.score_answers(split, answers).scores
             splits[split.name] = {
                 **scores,

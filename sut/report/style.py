@@ -1,5 +1,6 @@
 """Colours that colour-blind readers can tell apart, and text that is never read as markup."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ GREY = "#6b7280"
 SHADES = ListedColormap(colormaps["YlGnBu"](np.linspace(0.14, 0.95, 256)))
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
-METRICS = {"accuracy": "accuracy", "bleu": "sacreBLEU"}
+METRICS = {"accuracy": "accuracy", "bleu": "sacreBLEU", "perplexity": "perplexity"}
 
 SETTINGS: dict[Any, Any] = {
     "font.size": 9,
@@ -66,5 +67,5 @@ def add_legend(ax: Axes, entries: dict[str, Artist], **options: Any) -> None:
 
 def router_title(router: str) -> str:
     """`encoder/0/feed_forward`, of an untied model, is `encoder layer 1 feed-forward`."""
-    parts = (f"layer {int(part) + 1}" if part.isdecimal() else part for part in router.split("/"))
-    return " ".join(parts).replace("_", "-")
+    title = re.sub(r"([a-z]*)(\d+)", lambda x: f"{x[1] or 'layer'} {int(x[2]) + 1}", router)
+    return title.replace("/", " ").replace("_", "-")

@@ -44,7 +44,11 @@ _TOKEN_TYPES = {
         "word start": "▁.*",
         "rest of word": ".*",
     },
+    "copy": {"separator": "0", "hidden": r"\?", "symbol": ".*"},
+    "automaton": {"start": "<start>", "symbol": ".*"},
+    "connectivity": {"start": "<start>", "question": r".*\?.*", "edge": ".*"},
 }
+_TOKEN_TYPES["language"] = {"start": "<s>", **_TOKEN_TYPES["translation"]}
 
 
 class Difficulty(NamedTuple):
@@ -61,7 +65,7 @@ def difficulty(task: str, traces: Sequence[Trace]) -> Difficulty:
     if task == "logic":
         counts = [max(parse(side).operators for side in split_fields(t.input)) for t in traces]
         return Difficulty("operator count", np.minimum(counts, MOST_OPERATORS))
-    lengths = np.array([len(trace.stacks["encoder"].tokens) for trace in traces])
+    lengths = np.array([len(trace.first_stack.tokens) for trace in traces])
     # The rare longest inputs join the last group, which would otherwise leave most groups empty.
     lengths = np.minimum(lengths, np.quantile(lengths, 0.99, method="higher"))
     width = -(-(np.ptp(lengths) + 1) // _MOST_LENGTH_GROUPS)
@@ -77,9 +81,11 @@ def token_type(task: str, token: str) -> str:
     return next(name for name, pattern in patterns if re.fullmatch(pattern, token, re.DOTALL))
 
 
-def judge(task: Task, output: str, reference: str) -> Verdict:
+def judge(task: Task, output: str, reference: str) -> Verdict | None:
+    if task.metric == "perplexity":  # No continuation is the right one.
+        return None
     if task.metric == "accuracy":
-        right = task.score([output], [reference])["accuracy"]
+        right = task.score([output], [reference])["accuracy"] == 1
         return Verdict(not right, "right" if right else "wrong")
     chrf = sentence_chrf(output, [reference]).score
     return Verdict(chrf < LEAST_CHRF, f"chrF {chrf:.0f}")

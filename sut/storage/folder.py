@@ -26,6 +26,7 @@ class ModelFolder(ABC):
         "data.source_lang",
         "data.target_lang",
         "data.vocabulary_size",
+        "data.symbols",
     )
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -49,7 +50,8 @@ class ModelFolder(ABC):
             "model.threshold",
             "model.kernels",
             "model.dtype",
-            *["model.steps"] * trained.model.tied,
+            "model.attention.normaliser",
+            *["model.steps", "model.log_steps"] * trained.model.tied,
         ]
         for key, (old, new) in differences(trained, config).items():
             allowed = key in free or key.startswith(("data.", "decode.", "eval.", "mesh."))

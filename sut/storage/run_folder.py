@@ -13,6 +13,7 @@ from sut.errors import UserError
 from sut.model.weights import Weights
 from sut.storage.checkpoints import Checkpoints
 from sut.storage.folder import ModelFolder
+from sut.tasks.synthetic.prefixes import FILE_NAME as AUTOMATON
 
 
 @jax.jit
@@ -65,7 +66,7 @@ class RunFolder(ModelFolder):
         if self.marker.exists():
             return
         kept = (self.config, self.metrics, self.checkpoints.folder, self.tensorboard)
-        for ours in (*kept, self.path / VOCABULARY):
+        for ours in (*kept, self.path / VOCABULARY, self.path / AUTOMATON):
             if ours.exists():
                 raise UserError(
                     f"{self.path} is not a run, and training would overwrite its {ours.name}. "

@@ -7,7 +7,11 @@ from sut.config import Config
 from sut.errors import UserError, quote
 from sut.tasks.cfq.task import CfqTask
 from sut.tasks.interface import Task
+from sut.tasks.language import LanguageTask
 from sut.tasks.logic.task import LogicTask
+from sut.tasks.synthetic.connectivity import ConnectivityTask
+from sut.tasks.synthetic.copying import CopyTask
+from sut.tasks.synthetic.prefixes import PrefixTask
 from sut.tasks.translation import TranslationTask
 
 __all__ = ["Task", "choose_splits", "make_task"]
@@ -22,6 +26,14 @@ def make_task(config: Config, stored: Path | None = None) -> Task:
             return TranslationTask(config.data, stored)
         case "cfq":
             return CfqTask(config.data, stored)
+        case "language":
+            return LanguageTask(config.data, stored)
+        case "copy":
+            return CopyTask(config.data)
+        case "automaton":
+            return PrefixTask(config.data, stored)
+        case "connectivity":
+            return ConnectivityTask(config.data)
 
 
 def choose_splits(task: Task, names: Sequence[str]) -> Sequence[str]:

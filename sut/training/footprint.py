@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from sut.config import Config, MeshConfig
-from sut.inference.cost import count_macs
+from sut.inference.cost import count_macs, without_halting
 from sut.model.transformer import Ids
 from sut.model.weights import Weights, weights_of, with_weights
 from sut.parallel import Layout
@@ -26,17 +26,17 @@ def footprint(config: Config, source_length: int, target_length: int) -> dict[st
         part = name.partition(".")[0]
         parts[part] = parts.get(part, 0) + weight.size
 
-    lengths = {"encoder": source_length, "decoder": target_length}
-    if config.model.layout == "classifier":
-        del lengths["decoder"]
-    depths = {name: np.full((1, length), config.model.steps) for name, length in lengths.items()}
+    layout = config.model.layout
+    targets = {"classifier": 1, "tagger": source_length}.get(layout, target_length)
+    lengths = {"encoder": source_length, "decoder": targets}
+    if layout == "decoder":
+        lengths["decoder"] += source_length - 1
+    lengths = {name: lengths[name] for name in config.model.stacks}
+    depths = without_halting(config.model, {s: np.ones((1, n), int) for s, n in lengths.items()})
 
     at_once = -(-config.train.batch_tokens // updater.microbatches)
-    rows = max(1, at_once // max(lengths.values()))
-    batch = [
-        jax.ShapeDtypeStruct((rows, n), np.int32)
-        for n in (source_length, lengths.get("decoder", 1))
-    ]
+    rows = max(1, at_once // max(source_length, targets))
+    batch = [jax.ShapeDtypeStruct((rows, n), np.int32) for n in (source_length, targets)]
 
     def loss(weights: Weights, source: Ids, target: Ids) -> Scalar:
         output = with_weights(updater.model, weights)(source, target, key=jax.random.key(0))

@@ -1,6 +1,12 @@
-"""Spotting the two ways in which a SUT quietly stops being one."""
+"""Spotting the ways in which a SUT quietly stops being one, or cannot do its task."""
+
+from collections.abc import Iterator
 
 from sut.config import ModelConfig
+from sut.data.examples import Examples
+from sut.data.fitting import longest_by_stack
+from sut.model.step_count import log_steps
+from sut.theory.patterns import draw_masks, hearing, layer_masks
 from sut.training.metrics import Record
 
 NEARLY_ALL = 0.98
@@ -26,3 +32,20 @@ def find_problems(record: Record, config: ModelConfig) -> dict[str, str]:
                     "loss.act_warmup."
                 )
     return problems
+
+
+def pattern_warnings(config: ModelConfig, examples: Examples) -> Iterator[str]:
+    """For each stack whose pattern cannot connect the tokens of its longest example in time."""
+    if config.attention.pattern == "dense":
+        return
+    for stack, length in longest_by_stack(config, examples).items():
+        causal = config.stacks[stack]
+        steps = log_steps(length, config.steps) if config.log_steps else config.steps
+        layers = config.opening + steps * config.group + config.closing
+        masks = layer_masks(config.attention, draw_masks(config.attention, length, causal))
+        if unheard := hearing(masks, causal, layers).unheard:
+            yield (
+                f"the attention pattern cannot connect all {length} tokens in the {stack}'s "
+                f"{layers} layers: token {unheard[0]} never hears from token {unheard[1]}. Raise "
+                "model.steps or model.attention.pattern_width, or see `sut theory pattern`."
+            )

@@ -9,6 +9,7 @@ import jax
 from sut.config import Config
 from sut.data.batching import TrainingBatches
 from sut.data.examples import Examples
+from sut.data.fitting import check_examples
 from sut.errors import DivergedError, StoppedError, UserError
 from sut.inference.likelihood import Scorer
 from sut.model.weights import weights_of
@@ -19,7 +20,7 @@ from sut.tables import describe_data
 from sut.tasks import make_task
 from sut.training.display import Display
 from sut.training.feed import Feed, NotFiniteError, require_finite
-from sut.training.health import find_problems
+from sut.training.health import find_problems, pattern_warnings
 from sut.training.interrupts import Interrupts
 from sut.training.metrics import MetricsLog, Record, Window
 from sut.training.profiling import Profiler
@@ -98,6 +99,7 @@ class Trainer:
         examples = self.task.examples(split)
         if not len(examples):
             raise UserError(f"the {split} split has no examples. Check the data settings.")
+        check_examples(self.config.model, examples)
         return examples
 
     def _open_run(self) -> MetricsLog:
@@ -137,6 +139,8 @@ class Trainer:
         self.display.note(f"{parameters:,} parameters, {self.updater.layout.describe()}")
         if self.updater.microbatches > 1:
             self.display.note(f"each update adds up {self.updater.microbatches} microbatches")
+        for warning in pattern_warnings(self.config.model, self.feed.batches.examples):
+            self.display.note(f"warning: {warning}")
         if self.progress.update:
             self.display.note(f"resuming after update {self.progress.update}")
         if self.progress.update < self.config.train.updates:

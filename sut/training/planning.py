@@ -21,7 +21,7 @@ def plan(
     layout = Layout(config, tpu_devices(topology) if topology else cpu_devices(devices or 1))
     symbols = make_task(config).symbols
     updater = Updater(config, symbols, layout)
-    source, target = lengths[0], 1 if symbols.end is None else lengths[1]
+    source, target = lengths[0], updater.model.target_length(lengths[symbols.end is not None])
     rows = updater.fitted_rows(max(1, config.train.batch_tokens // max(source, target)))
     found = {
         "hardware": layout.describe(),
@@ -50,6 +50,8 @@ def plan(
     memory["batch_and_code"] = max(0, others - memory["weights"] - memory["optimizer"])
     total, capacity = sum(memory.values()), MEMORY_BYTES.get(layout.device.device_kind)
     tokens = {"encoder": rows * source, "decoder": rows * target}
+    if config.model.layout == "decoder":
+        tokens["decoder"] += rows * (source - 1)
     sent = sent_bytes(config.model, layout, state.weights, tokens, updater.microbatches)
     return found | {
         "memory_bytes": {**memory, "total": total},

@@ -15,6 +15,7 @@ _FREE = (
     "model.remat",
     "data.max_length",
     "data.generated_tests",
+    "data.test_length",
     *(f"data.{p}" for p in _PLACES),
 )
 

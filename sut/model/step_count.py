@@ -1,0 +1,22 @@
+"""A step count that follows the logarithm of the length."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from sut.config import ModelConfig
+
+
+def log_steps(tokens: Int[Array | np.ndarray, "*places"] | int, most: int) -> Any:
+    """`⌈log₂ tokens⌉` from 1 to `most`, in whole numbers, so that no rounding can add a step."""
+    return sum((tokens > 2**power for power in range(1, min(most, 30))), tokens * 0 + 1)
+
+
+def step_limits(
+    config: ModelConfig, mask: Bool[Array | np.ndarray, "batch length"], causal: bool
+) -> Any:
+    """The most steps for each token. A causal one counts only the tokens up to itself."""
+    if not config.log_steps:
+        return config.steps
+    return log_steps(mask.cumsum(1) if causal else mask.sum(1, keepdims=True), config.steps)

@@ -1,0 +1,1 @@
+"""Generated tasks on which attention patterns and depth can be measured."""

@@ -1,0 +1,144 @@
+"""What the synthetic tasks share: examples drawn at doubling sizes, and tokens that are words."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from sut.config import DataConfig
+from sut.data.batching import Batch
+from sut.data.examples import Examples, Sequences
+from sut.errors import UserError, quote
+from sut.model import Symbols
+from sut.tasks.interface import HeldOut
+
+Rows = Int[np.ndarray, "examples length"]
+HELD_OUT_EXAMPLES = 1000
+MOST_TOKENS = 200_000_000
+_TRAIN, _VALID, _TEST = range(3)
+
+
+def doubling(least: int, most: int) -> list[int]:
+    return [least << n for n in range(most.bit_length()) if least << n < most] + [most]
+
+
+class SyntheticTask(ABC):
+    """Training has as many examples of each size, so `train.curriculum` doubles the size."""
+
+    metric = "accuracy"
+    ranked_by: Literal["accuracy", "loss"] = "loss"
+
+    def __init__(
+        self, config: DataConfig, answers: Sequence[str], others: Sequence[str], least: int
+    ) -> None:
+        """`answers` and `others` are the tokens. `least` is the smallest size."""
+        self.config, self.answers, self.tokens = config, answers, [*answers, *others]
+        self.symbols = Symbols(len(self.tokens), classes=len(answers))
+        self.sizes = doubling(least, config.length)
+        tested = sorted({*self.sizes, *doubling(least, config.test_length or config.length)})
+        self.test_splits = {f"test{size}": f"size {size}" for size in tested}
+        if (tokens := self.tokens_at(tested[-1])) > config.max_length:
+            raise UserError(
+                f"an example of size {tested[-1]} has {tokens} tokens, and data.max_length is "
+                f"{config.max_length}. Raise that, or lower data.length or data.test_length."
+            )
+        if config.generated_pairs * np.mean(list(map(self.tokens_at, self.sizes))) > MOST_TOKENS:
+            raise UserError(
+                f"data.generated_pairs={config.generated_pairs} would make over {MOST_TOKENS:,} "
+                "tokens at this data.length. Lower it."
+            )
+
+    @abstractmethod
+    def draw(self, size: int, count: int, rng: np.random.Generator) -> tuple[Rows, Rows]:
+        """Sources and their targets."""
+
+    @abstractmethod
+    def tokens_at(self, size: int) -> int: ...
+
+    @abstractmethod
+    def parse(self, line: str) -> list[int]: ...
+
+    def prepare(self) -> dict[str, Any]:
+        return {"pairs": self.config.generated_pairs // len(self.sizes) * len(self.sizes)}
+
+    def store(self, folder: Path) -> None:  # noqa: B027
+        """The config fixes the tokens, so there is nothing to write."""
+
+    def examples(self, split: str) -> Examples:
+        sides = zip(*self._drawn(split), strict=True)
+        return Examples(*map(Sequences.of_rows, sides))
+
+    def held_out(self, split: str) -> HeldOut:
+        drawn = self._drawn(split)
+        inputs = [self.write(row) for sources, _ in drawn for row in sources.tolist()]
+        references = [self.decode(row) for _, targets in drawn for row in targets.tolist()]
+        return HeldOut(inputs, references, f"split {split}")
+
+    def augment(self, batch: Batch, rng: np.random.Generator) -> Batch:
+        return batch
+
+    def encode(self, line: str) -> list[int]:
+        ids = self.parse(line)
+        if not 0 < len(ids) <= self.config.max_length:
+            raise UserError(
+                f"{quote(line)} has {len(ids)} tokens. Give from 1 to data.max_length, which is "
+                f"{self.config.max_length}."
+            )
+        return ids
+
+    def encode_target(self, line: str) -> list[int]:
+        return look_up(words(line), self.answers)
+
+    def write(self, source: Sequence[int]) -> str:
+        """What `parse` reads."""
+        return self.decode(source)
+
+    def answer_tokens(self) -> Bool[np.ndarray, " symbols"]:
+        return np.arange(len(self.tokens)) < len(self.answers)
+
+    def spell(self, ids: Sequence[int]) -> list[str]:
+        return [self.tokens[number] for number in ids]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(self.spell(ids))
+
+    def score(self, outputs: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
+        return {"accuracy": float(np.concatenate(matches(outputs, references)).mean())}
+
+    def _drawn(self, split: str) -> list[tuple[Rows, Rows]]:
+        stream, sizes, total = _TRAIN, self.sizes, self.config.generated_pairs
+        if split == "valid":
+            stream, total = _VALID, HELD_OUT_EXAMPLES
+        elif split != "train":
+            stream, sizes = _TEST, [int(split.removeprefix("test"))]
+            total = self.config.generated_tests or HELD_OUT_EXAMPLES
+        return [
+            self.draw(n, total // len(sizes), np.random.default_rng([self.config.seed, stream, n]))
+            for n in sizes
+        ]
+
+
+def words(line: str) -> list[str]:
+    """As an editor or a spreadsheet would save them."""
+    return line.translate(str.maketrans(',;"', "   ")).split()
+
+
+def look_up(found: Sequence[str], known: Sequence[str]) -> list[int]:
+    """In any letter case, unless that alone tells two names apart."""
+    ids = {name.lower(): n for n, name in enumerate(known)} | {x: n for n, x in enumerate(known)}
+    for word in found:
+        if word not in ids and word.lower() not in ids:
+            raise UserError(
+                f"{quote(word)} is not known here. Write, with spaces between them, any of: "
+                f"{quote(' '.join(known))}"
+            )
+    return [ids[word if word in ids else word.lower()] for word in found]
+
+
+def matches(outputs: Sequence[str], references: Sequence[str]) -> list[Bool[np.ndarray, " tags"]]:
+    """Whether each tag of each reference was given."""
+    pairs = zip(map(words, outputs), map(words, references), strict=True)
+    return [np.array([a[n : n + 1] == [tag] for n, tag in enumerate(b)], bool) for a, b in pairs]

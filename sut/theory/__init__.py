@@ -1,0 +1,1 @@
+"""Hand-set constructions and checkers. `docs/` has a page for each result."""

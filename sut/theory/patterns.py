@@ -1,0 +1,124 @@
+"""The three conditions under which sparse attention stays universal (Yun et al., 2020)."""
+
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import shortest_path
+
+from sut.config import AttentionConfig
+from sut.masks import MOST_TOKENS
+from sut.model import patterns
+
+# `[mask, i, j]` says whether token `i` attends to token `j`. Tokens count from 0.
+Masks = Bool[np.ndarray, "masks queries keys"]
+SEARCH_BUDGET = 200_000  # Enough to try every ordering that matters, up to 14 tokens.
+
+
+class Condition(NamedTuple):
+    holds: bool | None  # None where the search gave up.
+    witness: str
+
+
+class Hearing(NamedTuple):
+    layers: int | None  # After which every token has heard from every other.
+    unheard: tuple[int, int] | None  # Or else a token, and one that it has not heard from.
+
+
+def draw_masks(config: AttentionConfig, length: int, causal: bool = False) -> Masks:
+    def draw() -> jax.Array:
+        place = jnp.arange(length)
+        return patterns.masks(config, place[:, None], place[None], jnp.array(length), causal)
+
+    return np.asarray(jax.jit(draw)())
+
+
+def layer_masks(config: AttentionConfig, masks: Masks) -> Masks:
+    """What successive layers see. Split between heads or not, a union links the same tokens."""
+    return masks if config.combine == "turns" else masks.any(0, keepdims=True)
+
+
+def check(masks: Masks, causal: bool = False) -> dict[str, Any]:
+    """For masks used in turn. In a causal pattern, a token need hear only from earlier ones."""
+    layers, unheard = hearing(masks, causal)
+    conditions = {
+        "self_attention": attends_to_itself(masks),
+        "chain": has_chain(masks.any(0)),
+        "all_connected": (
+            Condition(False, f"token {unheard[0]} never hears from token {unheard[1]}")
+            if unheard
+            else Condition(True, f"after {layers} layer{'s' * (layers != 1)}")
+        ),
+    }
+    return {
+        "conditions": {name: condition._asdict() for name, condition in conditions.items()},
+        "s": layers,
+        "connections": masks.sum((1, 2)).tolist(),
+    }
+
+
+def attends_to_itself(masks: Masks) -> Condition:
+    for mask, token in np.argwhere(~masks.diagonal(axis1=1, axis2=2)).tolist():
+        return Condition(False, f"token {token} does not attend to itself in mask {mask}")
+    return Condition(True, "in every mask")
+
+
+def hearing(masks: Masks, causal: bool = False, most_layers: int | None = None) -> Hearing:
+    """A token keeps what it has heard. In long sequences, only a sample of tokens speak."""
+    place = np.arange(masks.shape[1])
+    speakers = place[:: -(-len(place) // MOST_TOKENS)]
+    heard, needed = place[:, None] == speakers, (place[:, None] >= speakers) | (not causal)
+    links, last_news = [csr_array(mask) for mask in masks], 0
+    for layer in islice(count(1), most_layers):
+        news = (links[(layer - 1) % len(links)] @ heard) & ~heard
+        heard |= news
+        last_news = layer if news.any() else last_news
+        if heard[needed].all():
+            return Hearing(layer, None)
+        if layer - last_news >= len(links):
+            break
+    listener, speaker = np.argwhere(needed & ~heard)[0]
+    return Hearing(None, (int(listener), int(speakers[speaker])))
+
+
+def has_chain(links: Bool[np.ndarray, "queries keys"]) -> Condition:
+    """Whether some ordering has each token attending to the one before: a Hamiltonian path."""
+    if links.diagonal(-1).all():
+        return Condition(True, "in their own order")
+    leads_to = np.isfinite(shortest_path(csr_array(links.T), unweighted=True))
+    for a, b in np.argwhere(~leads_to & ~leads_to.T).tolist():
+        return Condition(False, f"no chain of attention joins tokens {a} and {b}")
+    longest: list[int] = []
+    for tried, chain in enumerate(_chains(links, np.flatnonzero(leads_to.all(1)).tolist())):
+        if len(chain) == len(links):
+            return Condition(True, f"in the order {' '.join(map(str, chain))}")
+        longest = list(chain) if len(chain) > len(longest) else longest
+        if tried == SEARCH_BUDGET:
+            return Condition(None, f"the search gave up, at a chain of {len(longest)} tokens")
+    missed = min(set(range(len(links))) - set(longest))
+    return Condition(False, f"every ordering was tried, and the best leaves out token {missed}")
+
+
+def _chains(links: Bool[np.ndarray, "queries keys"], starts: list[int]) -> Iterator[list[int]]:
+    """Depth first, and only once for each set of tokens with the same last one."""
+    # Tokens that few others attend to go first, before they are cut off.
+    order = np.argsort(links.sum(0), kind="stable")
+    followers = [order[column[order]].tolist() for column in links.T]
+    chain: list[int] = []
+    used, seen, choices = 0, set(), [iter(starts)]
+    while choices:
+        token = next((token for token in choices[-1] if not used >> token & 1), None)
+        if token is None:
+            choices.pop()
+            used ^= 1 << chain.pop() if chain else 0
+        elif (state := (used | 1 << token, token)) not in seen:
+            seen.add(state)
+            used = state[0]
+            chain.append(token)
+            choices.append(iter(followers[token]))
+            yield chain
