@@ -3,27 +3,27 @@
 data:
   task: automaton
   length: 8
-  test_length: 32
 model:
   layout: tagger
   causal: true
   width: 128
-  steps: 3
+  steps: 2
+  tied: false
   halting: false
   norm: pre
-  absolute_positions: false
-  attention: {heads: 4, head_dim: 32, window: 8}
+  kernels: reference  # With no experts and no halting, there is nothing to skip.
+  attention: {heads: 4, head_dim: 32, window: 4}
   feed_forward: {hidden: 256}
 optimizer:
   name: muon
-  learning_rate: 6e-3
+  learning_rate: 4e-3
   schedule: linear
   warmup: 50
   weight_decay: 0.1
 train:
-  updates: 2000
+  updates: 6000
   batch_tokens: 512
   buckets: 3
-  curriculum: 1200
-  log_every: 200
-  validate_every: 1000
+  curriculum: 5000
+  log_every: 500
+  validate_every: 2000

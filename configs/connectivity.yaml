@@ -11,6 +11,7 @@ model:
   steps: 4
   halting: false
   norm: pre
+  kernels: reference  # With no experts and no halting, there is nothing to skip.
   absolute_positions: false
   attention: {heads: 4, head_dim: 16, window: 2}
   feed_forward: {hidden: 128}

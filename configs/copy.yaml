@@ -10,6 +10,7 @@ model:
   steps: 4
   halting: false
   norm: pre
+  kernels: reference  # With no experts and no halting, there is nothing to skip.
   attention: {heads: 4, head_dim: 16, window: 0, pattern_width: 4}
   feed_forward: {hidden: 64}
 optimizer:

@@ -81,7 +81,7 @@ def test_a_study_trains_an_automaton_resumes_and_shares_its_runs(tmp_path, capsy
           train.updates=150
         needs: [data.path]
         arms: {{tied: model.steps=1, again: model.steps=1 model.halting=false}}
-        tests: {{as trained: ""}}
+        tests: {{again: model.threshold=0.5}}
         splits: [test2, test4]
         measures: [longest_prefix, parameters]
     """)
@@ -93,8 +93,9 @@ def test_a_study_trains_an_automaton_resumes_and_shares_its_runs(tmp_path, capsy
         benchmarks([*words, f"data.path={tmp_path}/parity.txt"])
         printed = capsys.readouterr()
         assert ("compiling" in printed.err) == trains
-        assert "| again, as trained     | 2     | 2     |" in printed.out
-    (row,) = json.loads((tmp_path / "study.json").read_text())
+        assert "| again                 | 2     | 2     |" in printed.out
+    row, again = json.loads((tmp_path / "study.json").read_text())
+    assert (row["run"], again["test_settings"]) == (again["run"], "model.threshold=0.5")
     assert row["settings"]["data.path"] == "given"
     assert (tmp_path / "study.png").stat().st_size
 

@@ -18,4 +18,4 @@ arms:
     model.halting=false model.tied=false
 splits: [valid, test7, test8, test9, test10, test11, test12]
 measures: [accuracy, mean_depth, parameters, training_minutes]
-across: splits
+across: columns

@@ -1,4 +1,4 @@
-"""Run a grid of training runs, going on from where it stopped. See `docs/results.md`."""
+"""Run a grid of training runs, going on from where it stopped. See `docs/studies.md`."""
 
 import argparse
 import json

@@ -3,11 +3,12 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import yaml
-from pydantic import Field, PositiveInt, ValidationError
+from pydantic import Field, PositiveInt, ValidationError, model_validator
 
 from sut.config import Config, Section, Seed
 from sut.config_files import differences, load_config
@@ -32,15 +33,25 @@ class Design(Section):
     needs: list[str] = Field([])  # Keys that the command line must give.
     seeds: list[Seed] = Field([0], min_length=1)
     arms: dict[str, str] = Field(min_length=1)  # Settings for training.
-    tests: dict[str, str] = Field({"": ""}, min_length=1)  # Settings for each trained model.
+    levels: dict[str, str] = Field({"": ""}, min_length=1)  # More of them: each arm takes each.
+    tests: dict[str, str] = Field({})  # By arm, settings for scoring its trained model.
     splits: list[str] = Field(["valid"], min_length=1)
     limit: PositiveInt | None = None
     measures: list[Measure | TrainingMeasure] = Field(["accuracy"], min_length=1)
-    across: Literal["arms", "splits"] = "arms"  # What the plot's horizontal axis holds.
+    across: Literal["arms", "columns"] = "arms"  # What the plot's horizontal axis holds.
+
+    @model_validator(mode="after")
+    def _fits_a_table(self) -> Self:
+        if len(self.levels) > 1 and len(self.splits) > 1:
+            raise ValueError("a table's columns are its levels or its splits. Give one split")
+        for name in self.tests.keys() - self.arms.keys():
+            raise ValueError(f"{quote(name)} is under tests, but is no arm")
+        return self
 
 
 class Trial(NamedTuple):
     arm: str
+    level: str
     config: Config
 
     @property
@@ -77,7 +88,7 @@ def read_design(path: Path) -> Design:
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"])) or "the file"
-        raise UserError(f"{path}: {key}: {fault['msg']}. See docs/results.md.") from error
+        raise UserError(f"{path}: {key}: {fault['msg']}. See docs/studies.md.") from error
 
 
 def trials(design: Design, folder: Path, overrides: Sequence[str]) -> list[Trial]:
@@ -86,13 +97,10 @@ def trials(design: Design, folder: Path, overrides: Sequence[str]) -> list[Trial
         if not any(word.startswith(f"{key}=") for word in overrides):
             raise UserError(f"this study needs {key}. Add {key}=... to the command.")
     base = folder / design.config if (folder / design.config).is_file() else design.config
-    return [
-        Trial(
-            arm,
-            load_config(
-                base, [*design.settings.split(), *own.split(), *overrides, f"train.seed={seed}"]
-            ),
-        )
-        for seed in design.seeds
-        for arm, own in design.arms.items()
-    ]
+    found = []
+    for seed, (level, more), (arm, own) in product(
+        design.seeds, design.levels.items(), design.arms.items()
+    ):
+        settings = [*f"{design.settings} {own} {more}".split(), *overrides, f"train.seed={seed}"]
+        found.append(Trial(arm, level, load_config(base, settings)))
+    return found

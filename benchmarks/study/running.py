@@ -19,7 +19,7 @@ from sut.storage.run_folder import RunFolder
 from sut.tasks import choose_splits, make_task
 from sut.training.loop import claimed_trainer
 
-# One trained model under one of the tests, as plain JSON.
+# The numbers of one trial, as plain JSON.
 Row = dict[str, Any]
 _LEFT_OUT = ("macs_by_component", "macs_without_sparsity")
 
@@ -30,23 +30,21 @@ def run_study(design: Design, trials: Sequence[Trial], results: Path, runs: Path
         choose_splits(make_task(trial.config), design.splits)
     stored, rows = _read_rows(results), []
     for trial in trials:
-        run, trained = RunFolder(runs / trial.identity), False
-        for test, settings in design.tests.items():
-            label = {"arm": trial.arm, "test": test, "seed": trial.config.train.seed}
-            recipe = {"run": trial.identity, "test_settings": settings, "limit": design.limit}
-            row = next((row for row in stored if _answers(row, recipe, design.splits)), None)
-            if row is None:
-                print(f"study: {trial.arm} {test}, seed {label['seed']}", file=sys.stderr)
-                if not trained:
-                    with claimed_trainer(trial.config, run) as trainer:
-                        trainer.train()
-                    trained = True
-                model = TrainedModel.open(run.path, settings.split(), trainer.task)
-                row = label | recipe | _measure(model, run, design) | {"settings": trial.changes}
-                stored.append(row)
-                _write_rows(results, stored)
-            rows.append(row | label)
-        jax.clear_caches()  # Or the programs of a long study would fill the memory.
+        settings = design.tests.get(trial.arm, "")
+        label = {"arm": trial.arm, "level": trial.level, "seed": trial.config.train.seed}
+        recipe = {"run": trial.identity, "test_settings": settings, "limit": design.limit}
+        row = next((row for row in stored if _answers(row, recipe, design.splits)), None)
+        if row is None:
+            print(f"study: {trial.arm} {trial.level}, seed {label['seed']}", file=sys.stderr)
+            run = RunFolder(runs / trial.identity)
+            with claimed_trainer(trial.config, run) as trainer:
+                trainer.train()
+            model = TrainedModel.open(run.path, settings.split(), trainer.task)
+            row = label | recipe | _measure(model, run, design) | {"settings": trial.changes}
+            stored.append(row)
+            _write_rows(results, stored)
+            jax.clear_caches()  # Or the programs of a long study would fill the memory.
+        rows.append(row | label)
     return rows
 
 

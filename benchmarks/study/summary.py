@@ -31,22 +31,21 @@ _MEASURES = {
 
 class Grid(NamedTuple):
     measure: str
-    cases: list[str]  # Each arm under each test.
-    columns: list[str]
-    values: Float[np.ndarray, "cases columns seeds"]  # NaN where there is no such number.
+    arms: list[str]
+    columns: list[str]  # The levels or else the splits.
+    values: Float[np.ndarray, "arms columns seeds"]  # NaN where there is no such number.
 
 
 def grids(design: Design, rows: Sequence[Row]) -> Iterator[Grid]:
-    cases: dict[str, list[Row]] = {}
-    for row in rows:
-        cases.setdefault(", ".join(filter(None, (row["arm"], row["test"]))), []).append(row)
+    """`rows` are in the order of the trials."""
     for measure in design.measures:
-        columns = [""] if measure in get_args(TrainingMeasure) else design.splits
-        values = [
-            [[_value(row, column, measure) for row in seeds] for column in columns]
-            for seeds in cases.values()
-        ]
-        yield Grid(measure, list(cases), columns, np.array(values, float) * _MEASURES[measure][1])
+        splits = [""] if measure in get_args(TrainingMeasure) else design.splits
+        values = [_value(row, split, measure) for row in rows for split in splits]
+        shape = (len(design.seeds), len(design.levels), len(design.arms), len(splits))
+        by_arm = np.array(values, float).reshape(shape).transpose(2, 1, 3, 0)
+        shown = by_arm.reshape(shape[2], -1, shape[0]) * _MEASURES[measure][1]
+        columns = list(design.levels) if len(design.levels) > 1 else splits
+        yield Grid(measure, list(design.arms), columns, shown)
 
 
 def _value(row: Row, split: str, measure: str) -> float | None:
@@ -65,7 +64,7 @@ def table(grid: Grid) -> str:
         return "-" if np.isnan(seeds).any() else f"{seeds.mean():{form}}{spread}"
 
     lines = [[heading, *grid.columns]]
-    lines += [[case, *map(cell, x)] for case, x in zip(grid.cases, grid.values, strict=True)]
+    lines += [[arm, *map(cell, x)] for arm, x in zip(grid.arms, grid.values, strict=True)]
     lines = [[text.replace("|", r"\|") for text in line] for line in lines]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
@@ -79,17 +78,17 @@ def plot(design: Design, found: Sequence[Grid], path: Path) -> None:
         figure = Figure(figsize=(1.5 + 4 * columns, 3.2 * rows), layout="constrained")
         figure.suptitle(design.title, **LITERAL)
         for place, grid in enumerate(found, start=1):
-            by_split = design.across == "splits" and len(grid.columns) > 1
-            _draw(figure.add_subplot(rows, columns, place), grid, by_split)
+            by_column = design.across == "columns" and len(grid.columns) > 1
+            _draw(figure.add_subplot(rows, columns, place), grid, by_column)
         figure.savefig(path, dpi=110)
 
 
-def _draw(ax: Axes, grid: Grid, by_split: bool) -> None:
-    lines, ticks = (grid.cases, grid.columns) if by_split else (grid.columns, grid.cases)
-    values, entries = grid.values if by_split else grid.values.swapaxes(0, 1), {}
+def _draw(ax: Axes, grid: Grid, by_column: bool) -> None:
+    lines, ticks = (grid.arms, grid.columns) if by_column else (grid.columns, grid.arms)
+    values, entries = grid.values if by_column else grid.values.swapaxes(0, 1), {}
     for number, (name, points) in enumerate(zip(lines, values, strict=True)):
         style = line_style(number)
-        style["linestyle"] = "-" if by_split else "none"
+        style["linestyle"] = "-" if by_column else "none"
         # Marks stand a little apart, or equal ones would hide each other.
         x = np.arange(len(ticks)) + 0.04 * (number - (len(lines) - 1) / 2)
         (entries[name],) = ax.plot(x, points.mean(1), **style)
