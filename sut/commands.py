@@ -63,6 +63,8 @@ def evaluate(arguments: Namespace) -> None:
         if path := hosts.is_leader() and arguments.write_hypotheses:
             write_lines(path, [], mode="a")  # Fail before the slow part, and lose nothing yet.
     model = TrainedModel.open(arguments.run, arguments.overrides)
+    if arguments.write_hypotheses and model.task.metric == "perplexity":
+        raise UserError("a language model is scored without outputs. Use `sut predict` for some.")
     found = _score_splits(model, arguments.split, arguments.json, arguments.limit)
     if path:
         write_lines(path, found[arguments.split[0]].outputs)
@@ -200,7 +202,7 @@ def _score_hypotheses(arguments: Namespace) -> None:
     """This needs no model, so a config can stand in for a run."""
     folder = open_folder(arguments.run)
     if folder.marker.exists():
-        task = make_task(folder.read_config(arguments.overrides))
+        task = make_task(folder.read_config(arguments.overrides), stored=folder.path)
     else:
         task = make_task(load_config(arguments.run, arguments.overrides))
     (split,) = choose_splits(task, arguments.split)

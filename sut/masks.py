@@ -15,7 +15,7 @@ MOST_TOKENS, MOST_MASKS = 1024, 16
 _MOST_BYTES = 2**25
 _INLINE = re.compile(r"[01\s,/\[\]]+")
 _ROW_END, _BETWEEN_CELLS = re.compile(r"[/\]]"), re.compile(r'[\s,;"\[]+')
-_CELL = re.compile(r"([01])(?:\.0*(?:e\+?0+)?)?")
+_CELL = re.compile(r"([01])(?:\.0*)?(?:e\+?0+)?")
 
 
 def read_pattern(text: str) -> str:

@@ -45,11 +45,15 @@ def test_a_looped_group_equals_its_blocks_laid_out_in_a_row():
 def test_the_step_count_follows_each_sequences_own_length():
     lengths = np.arange(1, 5000)
     assert (log_steps(lengths, 11) == np.ceil(np.log2(lengths)).clip(1, 11)).all()
-    model = small_model(**DENSE, layout="classifier", log_steps=True, threshold=1)
+    settings = {**DENSE, "layout": "classifier", "log_steps": True, "threshold": 1, "closing": 1}
+    settings["attention"] = {**DENSE["attention"], "pattern": "strided", "pattern_width": 2}
+    model = small_model(**settings)
     ids = random_ids([1, 2, 3, 4, 5, 9, 20], 20)
     depth = np.asarray(run(model, ids).stacks["encoder"].depth)
     assert depth[:, 0].tolist() == [1, 1, 2, 2, 3, 4, 4]
     assert (without_halting(model.config, {"encoder": depth})["encoder"] == depth).all()
+    deeper = run(small_model(**settings, steps=5), ids)
+    np.testing.assert_allclose(deeper.logits[:6], run(model, ids).logits[:6], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -3,18 +3,18 @@
 import json
 import math
 
-import numpy as np
 import pytest
 
 import sut
 from benchmarks.__main__ import main as benchmarks
+from benchmarks.study.design import Design, trials
 from sut.config_files import load_config
 from sut.data.batching import TrainingBatches
 from sut.tasks import make_task
 from sut.tasks.synthetic.connectivity import parse_question
 from tests.support import number_pairs
-from tests.test_theory_depth import PARITY
 
+ANY_ONE = "no no 0\nno yes 1\nyes yes 0\nyes yes 1\nyes\n"
 SMALL = (
     "model.width=16 model.attention.heads=2 model.attention.head_dim=8 "
     "model.feed_forward.hidden=16 "
@@ -72,16 +72,16 @@ def test_the_curriculum_doubles_the_length():
 
 
 def test_a_study_trains_an_automaton_resumes_and_shares_its_runs(tmp_path, capsys, refused):
-    (tmp_path / "parity.txt").write_text(PARITY)
+    (tmp_path / "any.txt").write_text(ANY_ONE)
     study = tmp_path / "study.yaml"
     study.write_text(f"""
-        title: Parity
+        title: Any one
         config: a5
         settings: {SMALL} data.length=2 data.test_length=4 data.generated_pairs=1000
           train.updates=150
         needs: [data.path]
         arms: {{tied: model.steps=1, again: model.steps=1 model.halting=false}}
-        tests: {{again: model.threshold=0.5}}
+        tests: {{again: data.generated_tests=50}}
         splits: [test2, test4]
         measures: [longest_prefix, parameters]
     """)
@@ -90,20 +90,29 @@ def test_a_study_trains_an_automaton_resumes_and_shares_its_runs(tmp_path, capsy
         benchmarks(words)
     assert "needs data.path" in capsys.readouterr().err
     for trains in (True, False):
-        benchmarks([*words, f"data.path={tmp_path}/parity.txt"])
+        benchmarks([*words, f"data.path={tmp_path}/any.txt"])
         printed = capsys.readouterr()
         assert ("compiling" in printed.err) == trains
-        assert "| again                 | 2     | 2     |" in printed.out
+        assert "| again                 | 2     |" in printed.out
     row, again = json.loads((tmp_path / "study.json").read_text())
-    assert (row["run"], again["test_settings"]) == (again["run"], "model.threshold=0.5")
+    assert (row["run"], again["splits"]["test4"]["examples"]) == (again["run"], 50)
     assert row["settings"]["data.path"] == "given"
     assert (tmp_path / "study.png").stat().st_size
 
-    (tmp_path / "parity.txt").unlink()  # The run has its own copy.
-    model = sut.load(tmp_path / "runs" / row["run"])
-    assert model.predict(["1 1", "0,1", ""]) == ["odd even", "even odd", ""]
+    run = tmp_path / "runs" / row["run"]
+    assert "data.path was" in refused("eval", run, "data.path=other")
+    (tmp_path / "any.txt").write_text(ANY_ONE + "no")
+    assert "another automaton" in refused("train", run / "config.yaml", "--out", run)
+    (tmp_path / "any.txt").unlink()  # The run has its own copy.
+    model = sut.load(run)
+    assert model.predict(["1 0", "0,1", "0 0", ""]) == ["yes yes", "no yes", "no no", ""]
     with pytest.raises(sut.UserError, match="line 1: 1 too few tags"):
-        model.score(["1 1"], ["odd"])
+        model.score(["1 1"], ["yes"])
+
+
+def test_arms_with_other_data_have_other_runs(tmp_path):
+    design = Design(title="", config="a5", arms={"a": "data.path=a", "b": "data.path=b"})
+    assert len({trial.identity for trial in trials(design, tmp_path, [])}) == 2
 
 
 def test_training_warns_of_a_pattern_that_cannot_connect(command, refused, tmp_path):
@@ -137,4 +146,6 @@ def test_a_language_model_learns_continues_and_reports(command, tmp_path):
     assert model.task.decode(model.task.encode(f"one two {trace.output}")[1:]).replace(" ", "") == (
         "".join(trace.stacks["decoder"].tokens[1:]).replace("▁", "")
     )
-    assert np.all(trace.stacks["decoder"].depths > 0)
+    page = tmp_path / "report.html"
+    assert command("report", run, "--thresholds=1", "--examples=2", "--out", page).status == 0
+    assert f"{perplexity:.2f}" in page.read_text(encoding="utf-8")

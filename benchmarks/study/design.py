@@ -53,12 +53,14 @@ class Trial(NamedTuple):
     arm: str
     level: str
     config: Config
+    tested: Config  # With the arm's settings for scoring.
+    places: dict[str, str]  # The data that the arm or the level names, as written there.
 
     @property
     def changes(self) -> dict[str, object]:
         """Against the defaults, so that a new key with its default leaves a trial the same."""
-        found = differences(Config(), self.config)
-        return {key: "given" if key in PLACES else new for key, (_, new) in found.items()}
+        found = differences(Config(), self.config).items()
+        return {k: self.places.get(k, "given") if k in PLACES else new for k, (_, new) in found}
 
     @property
     def identity(self) -> str:
@@ -101,6 +103,11 @@ def trials(design: Design, folder: Path, overrides: Sequence[str]) -> list[Trial
     for seed, (level, more), (arm, own) in product(
         design.seeds, design.levels.items(), design.arms.items()
     ):
-        settings = [*f"{design.settings} {own} {more}".split(), *overrides, f"train.seed={seed}"]
-        found.append(Trial(arm, level, load_config(base, settings)))
+        settings = [*f"{design.settings} {own} {more}".split(), *overrides]
+        if any(word.startswith("train.seed=") for word in settings):
+            raise UserError("a study sets train.seed itself. List the seeds in its `seeds`.")
+        settings.append(f"train.seed={seed}")
+        tested = load_config(base, [*settings, *design.tests.get(arm, "").split()])
+        places = {k: v for k, _, v in (word.partition("=") for word in f"{own} {more}".split())}
+        found.append(Trial(arm, level, load_config(base, settings), tested, places))
     return found

@@ -27,7 +27,7 @@ _LEFT_OUT = ("macs_by_component", "macs_without_sparsity")
 def run_study(design: Design, trials: Sequence[Trial], results: Path, runs: Path) -> list[Row]:
     """Rows that `results` already holds are kept, and each new one is added to it at once."""
     for trial in trials:  # A mistake must show now, and not after hours of training.
-        choose_splits(make_task(trial.config), design.splits)
+        choose_splits(make_task(trial.tested), design.splits)
     stored, rows = _read_rows(results), []
     for trial in trials:
         settings = design.tests.get(trial.arm, "")
@@ -39,7 +39,8 @@ def run_study(design: Design, trials: Sequence[Trial], results: Path, runs: Path
             run = RunFolder(runs / trial.identity)
             with claimed_trainer(trial.config, run) as trainer:
                 trainer.train()
-            model = TrainedModel.open(run.path, settings.split(), trainer.task)
+            task = trainer.task if trial.tested.data == trial.config.data else None
+            model = TrainedModel.open(run.path, settings.split(), task)
             row = label | recipe | _measure(model, run, design) | {"settings": trial.changes}
             stored.append(row)
             _write_rows(results, stored)

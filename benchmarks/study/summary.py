@@ -75,7 +75,7 @@ def plot(design: Design, found: Sequence[Grid], path: Path) -> None:
     with mpl.rc_context(SETTINGS):
         columns = min(len(found), 2)
         rows = -(-len(found) // columns)
-        figure = Figure(figsize=(1.5 + 4 * columns, 3.2 * rows), layout="constrained")
+        figure = Figure(figsize=(1 + 5 * columns, 3.2 * rows), layout="constrained")
         figure.suptitle(design.title, **LITERAL)
         for place, grid in enumerate(found, start=1):
             by_column = design.across == "columns" and len(grid.columns) > 1
@@ -96,4 +96,4 @@ def _draw(ax: Axes, grid: Grid, by_column: bool) -> None:
     ax.set_xticks(range(len(ticks)), ticks, rotation=30, ha="right", **LITERAL)
     ax.set(title=_MEASURES[grid.measure][0], xlim=(-0.5, len(ticks) - 0.5))
     ax.grid(axis="y")
-    add_legend(ax, dict(entries))
+    add_legend(ax, dict(entries), loc="upper left", bbox_to_anchor=(1, 1))

@@ -79,7 +79,7 @@ def sweep_split(
         {
             "threshold": threshold,
             **scores,
-            "steps_skipped": 1 - scores["mean_depth"] / model.config.model.steps,
+            "steps_skipped": 1 - scores["mean_depth"] / scored[-1]["mean_depth"],
             "macs_saved": 1 - scores["macs"] / scored[-1]["macs"],
             "time_saved": 1 - scores["seconds"] / scored[-1]["seconds"],
             **savings(scores),

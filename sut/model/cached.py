@@ -92,7 +92,7 @@ class CachedDecoder:
         if config.tied:
             x, first = self._run_row(self.opening, 0, x, x, live, now)
             x, depth, looped = self._run_loop(x, threshold, now)
-            x, last = self._run_row(self.closing, config.layers - config.closing, x, x, live, now)
+            x, last = self._run_row(self.closing, -config.closing, x, x, live, now)
             parts = [*first, looped, *last]
         else:
             x, parts = self._run_row(self.blocks, 0, x, x, live, now)

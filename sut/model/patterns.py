@@ -7,7 +7,9 @@ from sut.config import AttentionConfig
 from sut.masks import own_masks
 
 Places = Int[Array, "*#links"]
-Layer = Int[Array, ""] | int  # How many blocks ran before this one.
+# How many blocks ran before this one. Closing blocks count back from the end, with −1 the last, so
+# that their masks do not depend on the number of steps.
+Layer = Int[Array, ""] | int
 
 
 def masks(

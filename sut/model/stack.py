@@ -93,8 +93,7 @@ class Stack(nnx.Module):
             x, first = self._run_row(self.opening, "opening", 0, x, context)
             threshold = config.threshold if threshold is None else threshold
             x, remaining, depth, routers = self._run_loop(x, threshold, context)
-            closing = config.layers - config.closing
-            x, last = self._run_row(self.closing, "closing", closing, x, context)
+            x, last = self._run_row(self.closing, "closing", -config.closing, x, context)
             routers = first | routers | last
         else:
             x, routers = self._run_row(self.blocks, "", 0, x, context)
@@ -143,7 +142,8 @@ class Stack(nnx.Module):
         """Each block once, for every token."""
 
         def run_block(block: Block, layer: int, x: States) -> tuple[States, Routers]:
-            live, key = context.kernels(context.mask), fold_in(context.key, layer)
+            live = context.kernels(context.mask)
+            key = fold_in(context.key, layer % self.config.layers)
             own, source = block.remember(x, live), context.source_memory(block)
             return block(x, own, source, live, key, layer=layer)
 

@@ -230,6 +230,8 @@ def plot_training(ax: Axes, runs: Runs, curve: str = "loss") -> None:
 
 def splits_by_operators(run: RunNumbers) -> dict[int, dict[str, Any]]:
     """Logic's `test7` and its like, by their number."""
+    if run["task"] != "logic":
+        return {}
     numbered = {name.removeprefix("test"): split for name, split in run["splits"].items()}
     return dict(sorted((int(n), split) for n, split in numbered.items() if n.isdecimal()))
 

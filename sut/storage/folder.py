@@ -53,9 +53,10 @@ class ModelFolder(ABC):
             "model.attention.normaliser",
             *["model.steps", "model.log_steps"] * trained.model.tied,
         ]
+        settled = [*self.SETTLED, *["data.path"] * (trained.data.task == "automaton")]
         for key, (old, new) in differences(trained, config).items():
             allowed = key in free or key.startswith(("data.", "decode.", "eval.", "mesh."))
-            if key in self.SETTLED or not allowed:
+            if key in settled or not allowed:
                 raise UserError(
                     f"{key} was {old} when these weights were made, and cannot become {new}. You "
                     f"can set {', '.join(free)}, decode, eval and mesh keys, and where data comes "

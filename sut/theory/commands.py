@@ -25,7 +25,7 @@ from sut.theory import patterns, reachability
 from sut.theory.arpa import read_arpa
 from sut.theory.drawing import masks_as_text, plot_masks
 from sut.theory.layers import rounds_for
-from sut.theory.ngram import THEOREMS
+from sut.theory.ngram import THEOREMS, NGramTransformer
 from sut.theory.ngram_model import NGramModel, estimate
 from sut.theory.regular import Recogniser
 
@@ -131,14 +131,7 @@ def ngram(arguments: Namespace) -> None:
         except UserError as error:
             advice = "Give shorter lines with --test, or choose others with --theorem."
             raise UserError(f"theorem {name}: {error} {advice}") from error
-    theorems = {}
-    for name, kind in chosen.items():
-        built = kind(model)
-        theorems[name] = {
-            "layers": len(built.layers),
-            "heads": len(built.layers[0].heads),
-            "largest_difference": max(float(abs(built(x) - model(x)).max()) for x in strings),
-        }
+    theorems = {name: _compare(kind(model), strings) for name, kind in chosen.items()}
     positions = sum(len(string) + 1 for string in strings)
     report |= {"n": model.order, "symbols": len(model.symbols), "positions": positions}
     if arguments.json:
@@ -154,20 +147,32 @@ def ngram(arguments: Namespace) -> None:
     print_table(["theorem", "layers", "heads", "largest difference in probability"], rows)
 
 
+def _compare(built: NGramTransformer, strings: list[list[int]]) -> dict[str, Any]:
+    return {
+        "layers": len(built.layers),
+        "heads": len(built.layers[0].heads),
+        "largest_difference": max(float(abs(built(x) - built.model(x)).max()) for x in strings),
+    }
+
+
 def _ngram_inputs(arguments: Namespace) -> tuple[NGramModel, list[list[int]], dict[str, Any]]:
     is_arpa = ".arpa" in (suffix.lower() for suffix in arguments.file.suffixes)
 
-    def read(path: Path, most: int | None = None) -> list[Any]:
-        lines = list(islice(filter(str.strip, read_lines(path)), most))
+    def read(path: Path, most: int | None = None) -> dict[int, Any]:
+        """By the number of its line, each string."""
+        numbered = enumerate(read_lines(path), start=1)
+        lines = dict(islice(((n, line) for n, line in numbered if line.strip()), most))
         if not lines:
             raise UserError(f"{path} has no text. Give a file with one string to a line.")
-        if "\\data\\" in lines:
+        if "\\data\\" in lines.values():
             raise UserError(f"{path} looks like an ARPA file. To read it as one, name it .arpa.")
-        return [line.split() for line in lines] if is_arpa or arguments.words else lines
+        return {
+            n: line.split() if is_arpa or arguments.words else line for n, line in lines.items()
+        }
 
     report = {}
     if not is_arpa:
-        model = estimate(read(arguments.file), arguments.n or 3)
+        model = estimate(list(read(arguments.file).values()), arguments.n or 3)
     elif arguments.n:
         raise UserError("an ARPA file has its own n. Leave out -n.")
     else:
@@ -175,5 +180,10 @@ def _ngram_inputs(arguments: Namespace) -> tuple[NGramModel, list[list[int]], di
     if is_arpa and not arguments.test:
         rng = np.random.default_rng(0)
         return model, [model.sample(_LONGEST_SAMPLE, rng) for _ in range(arguments.lines)], report
-    strings = read(arguments.test or arguments.file, arguments.lines)
-    return model, list(map(model.encode, strings)), report
+    path, strings = arguments.test or arguments.file, []
+    for number, string in read(path, arguments.lines).items():
+        try:
+            strings.append(model.encode(string))
+        except UserError as error:
+            raise LineError(str(path), number, error) from error
+    return model, strings, report

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from sut.errors import UserError, quote
 
 MOST_ORDER = 8
-MOST_WEIGHTS = 2**27  # One GiB, in float64.
+MOST_WEIGHTS = 2**27  # One GiB in float64, and about twice that while they are made.
 UNKNOWN = "<unk>"
 
 
@@ -27,7 +27,7 @@ class NGramModel(NamedTuple):
         ids = {symbol: number for number, symbol in enumerate(self.symbols)}
         for symbol in string:
             if symbol not in ids and UNKNOWN not in ids:
-                raise UserError(f"the model has no symbol {quote(symbol)}. Leave out such lines.")
+                raise UserError(f"the model has no symbol {quote(symbol)}. Leave out the line.")
         return [ids[symbol if symbol in ids else UNKNOWN] for symbol in string]
 
     def padded(self, string: Sequence[int]) -> Int[np.ndarray, " tokens"]:
@@ -52,8 +52,10 @@ def check_size(symbols: int, order: int) -> None:
     """Before any table is made. A Transformer has a hidden unit for each history."""
     if not 2 <= order <= MOST_ORDER:
         raise UserError(f"n is {order}. Give a model with n from 2 to {MOST_ORDER}.")
-    width = (symbols + 1) * (order + 3) + 2 * order + 2
-    if (weights := 2 * (symbols + 1) ** (order - 1) * width) > MOST_WEIGHTS:
+    size = symbols + 1
+    # Units for the histories and for digits, then the rows that read slots and carry values.
+    rows = 2 * size ** (order - 1) + size * (2 ** (order + 1) + 3 * order)
+    if (weights := rows * (size * (order + 2) + 2 * order)) > MOST_WEIGHTS:
         raise UserError(
             f"with {symbols:,} symbols and n = {order}, the table of histories needs {weights:,} "
             f"weights, and the limit is {MOST_WEIGHTS:,}. Lower n, or use fewer symbols."

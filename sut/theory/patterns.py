@@ -1,7 +1,7 @@
 """The three conditions under which sparse attention stays universal (Yun et al., 2020)."""
 
-from collections.abc import Iterator
-from itertools import count, islice
+from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 import jax
@@ -68,19 +68,22 @@ def attends_to_itself(masks: Masks) -> Condition:
     return Condition(True, "in every mask")
 
 
-def hearing(masks: Masks, causal: bool = False, most_layers: int | None = None) -> Hearing:
-    """A token keeps what it has heard. In long sequences, only a sample of tokens speak."""
+def hearing(masks: Masks, causal: bool = False, layers: Sequence[int] | None = None) -> Hearing:
+    """A token keeps what it has heard. In long sequences, only a sample of tokens speak.
+
+    `layers` are the numbers of a model's layers. Without them, the masks repeat while they help.
+    """
     place = np.arange(masks.shape[1])
     speakers = place[:: -(-len(place) // MOST_TOKENS)]
     heard, needed = place[:, None] == speakers, (place[:, None] >= speakers) | (not causal)
     links, last_news = [csr_array(mask) for mask in masks], 0
-    for layer in islice(count(1), most_layers):
-        news = (links[(layer - 1) % len(links)] @ heard) & ~heard
+    for done, layer in enumerate(layers or count(), start=1):
+        news = (links[layer % len(links)] @ heard) & ~heard
         heard |= news
-        last_news = layer if news.any() else last_news
+        last_news = done if news.any() else last_news
         if heard[needed].all():
-            return Hearing(layer, None)
-        if layer - last_news >= len(links):
+            return Hearing(done, None)
+        if not layers and done - last_news >= len(links):
             break
     listener, speaker = np.argwhere(needed & ~heard)[0]
     return Hearing(None, (int(listener), int(speakers[speaker])))

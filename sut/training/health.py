@@ -23,7 +23,8 @@ def find_problems(record: Record, config: ModelConfig) -> dict[str, str]:
                 f"routing has collapsed in {router}: {k} of its {len(load)} experts take "
                 f"{share:.0%} of the load. Raise loss.mim_weight, or lower the learning rate."
             )
-    for stack, shares in record["halting_depth"].items():
+    # With logarithmic steps, tokens of one length are meant to stop together.
+    for stack, shares in () if config.log_steps else record["halting_depth"].items():
         for depth, share in enumerate(shares[:-1], start=1):
             if share >= NEARLY_ALL:
                 problems[stack] = (
@@ -41,11 +42,11 @@ def pattern_warnings(config: ModelConfig, examples: Examples) -> Iterator[str]:
     for stack, length in longest_by_stack(config, examples).items():
         causal = config.stacks[stack]
         steps = log_steps(length, config.steps) if config.log_steps else config.steps
-        layers = config.opening + steps * config.group + config.closing
+        layers = [*range(config.opening + steps * config.group), *range(-config.closing, 0)]
         masks = layer_masks(config.attention, draw_masks(config.attention, length, causal))
         if unheard := hearing(masks, causal, layers).unheard:
             yield (
                 f"the attention pattern cannot connect all {length} tokens in the {stack}'s "
-                f"{layers} layers: token {unheard[0]} never hears from token {unheard[1]}. Raise "
-                "model.steps or model.attention.pattern_width, or see `sut theory pattern`."
+                f"{len(layers)} layers: token {unheard[0]} never hears from token {unheard[1]}. "
+                "Raise model.steps or model.attention.pattern_width, or see `sut theory pattern`."
             )

@@ -7,7 +7,7 @@ const ORDERS = {
   sample: () => 0,
   deepest: (outcome) => -meanDepth(allTokens(outcome)),
   shallowest: (outcome) => meanDepth(allTokens(outcome)),
-  longest: (outcome) => -outcome.stacks.encoder.length,
+  longest: (outcome) => -Object.values(outcome.stacks)[0].length,
 };
 const STACK_TITLES = { encoder: "Encoder", decoder: "Decoder, by the token that it wrote" };
 

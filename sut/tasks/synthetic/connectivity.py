@@ -12,6 +12,7 @@ from sut.tasks.synthetic.task import Rows, SyntheticTask, words
 
 ANSWERS = ("no", "yes")
 FEWEST_NODES = 4
+_GRAPHS_AT_ONCE = 4096
 _START = len(ANSWERS)
 # A node has a token for each of these parts that it can play.
 _ROLES = ("{}?", "?{}", "{}>", ">{}")
@@ -50,14 +51,17 @@ class ConnectivityTask(SyntheticTask):
         if min(config.length, config.test_length or most) < FEWEST_NODES or most > config.symbols:
             raise UserError(
                 f"a graph needs from {FEWEST_NODES} to data.symbols={config.symbols} nodes. "
-                "Change that, data.length or data.test_length."
+                "Change data.length or data.test_length, or train a new model with more."
             )
         nodes = [role.format(node) for role in _ROLES for node in range(config.symbols)]
         super().__init__(config, ANSWERS, ["<start>", *nodes], least=FEWEST_NODES)
 
     def draw(self, size: int, count: int, rng: np.random.Generator) -> tuple[Rows, Rows]:
-        names = np.tile(np.arange(self.config.symbols, dtype=np.int16), (count, 1))
-        nodes, half = rng.permuted(names, axis=1, out=names)[:, :size], size // 2
+        every, half = np.arange(self.config.symbols, dtype=np.int32), size // 2
+        parts = np.diff([*range(0, count, _GRAPHS_AT_ONCE), count])
+        nodes = np.vstack(
+            [rng.permuted(np.tile(every, (part, 1)), axis=1)[:, :size].copy() for part in parts]
+        )
         tails = np.tile(np.delete(np.arange(size - 1), half - 1), (count, 1))
         tails = rng.permuted(tails, axis=1)
         answers = rng.integers(2, size=(count, 1), dtype=np.int32)
@@ -71,6 +75,11 @@ class ConnectivityTask(SyntheticTask):
     def parse(self, line: str) -> list[int]:
         start, goal, edges = parse_question(line, self.config.symbols)
         return self._ids(np.array([(start, goal), *edges]).reshape(1, -1))[0].tolist()
+
+    def encode_target(self, line: str) -> list[int]:
+        if len(ids := super().encode_target(line)) != 1:
+            raise UserError(f"{quote(line)} is not one answer. Write yes or no.")
+        return ids
 
     def write(self, source: Sequence[int]) -> str:
         tokens = self.spell(source[1:])

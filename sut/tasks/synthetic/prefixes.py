@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from sut.config import DataConfig
-from sut.tasks.synthetic.automaton import a5, read_automaton
+from sut.errors import UserError
+from sut.tasks.synthetic.automaton import Automaton, a5, read_automaton
 from sut.tasks.synthetic.task import Rows, SyntheticTask, look_up, matches, words
 
 FILE_NAME = "task.automaton"
@@ -18,10 +19,14 @@ class PrefixTask(SyntheticTask):
     """A start token comes first, or a causal model could not tell `a` from `a a`."""
 
     def __init__(self, config: DataConfig, stored: Path | None) -> None:
-        path = stored / FILE_NAME if stored else config.path and Path(config.path)
-        self.automaton = read_automaton(path) if path else a5()
+        self.automaton = read_automaton(stored / FILE_NAME) if stored else _named_by(config)
         states, self._start = self.automaton.states, len(self.automaton.states)
         super().__init__(config, states, ["<start>", *self.automaton.alphabet], least=2)
+
+    def prepare(self) -> dict[str, Any]:
+        if _named_by(self.config).as_text() != self.automaton.as_text():
+            raise UserError("this run learned another automaton. Choose another --out.")
+        return super().prepare()
 
     def store(self, folder: Path) -> None:
         (folder / FILE_NAME).write_text(self.automaton.as_text(), encoding="utf-8")
@@ -50,3 +55,7 @@ class PrefixTask(SyntheticTask):
         place, right = np.concatenate([np.arange(len(x)) for x in found]), np.concatenate(found)
         good = np.bincount(place, right) / np.bincount(place) >= GOOD_ACCURACY
         return {"accuracy": float(right.mean()), "longest_prefix": int(good.cumprod().sum())}
+
+
+def _named_by(config: DataConfig) -> Automaton:
+    return read_automaton(Path(config.path)) if config.path else a5()

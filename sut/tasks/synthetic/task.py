@@ -45,11 +45,13 @@ class SyntheticTask(ABC):
                 f"an example of size {tested[-1]} has {tokens} tokens, and data.max_length is "
                 f"{config.max_length}. Raise that, or lower data.length or data.test_length."
             )
-        if config.generated_pairs * np.mean(list(map(self.tokens_at, self.sizes))) > MOST_TOKENS:
-            raise UserError(
-                f"data.generated_pairs={config.generated_pairs} would make over {MOST_TOKENS:,} "
-                "tokens at this data.length. Lower it."
-            )
+        mean = np.mean(list(map(self.tokens_at, self.sizes)))
+        for key, each in (("generated_pairs", mean), ("generated_tests", tokens)):
+            if (getattr(config, key) or 0) * each > MOST_TOKENS:
+                raise UserError(
+                    f"data.{key}={getattr(config, key)} would make over {MOST_TOKENS:,} tokens at "
+                    "these lengths. Lower it."
+                )
 
     @abstractmethod
     def draw(self, size: int, count: int, rng: np.random.Generator) -> tuple[Rows, Rows]:
