@@ -40,7 +40,7 @@ def draw_masks(config: AttentionConfig, length: int, causal: bool = False) -> Ma
 
 def layer_masks(config: AttentionConfig, masks: Masks) -> Masks:
     """What successive layers see. Split between heads or not, a union links the same tokens."""
-    return masks if config.combine == "turns" else masks.any(0, keepdims=True)
+    return masks if config.combine == "turns" else masks.max(0, keepdims=True)
 
 
 def check(masks: Masks, causal: bool = False) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def check(masks: Masks, causal: bool = False) -> dict[str, Any]:
     layers, unheard = hearing(masks, causal)
     conditions = {
         "self_attention": attends_to_itself(masks),
-        "chain": has_chain(masks.any(0)),
+        "chain": has_chain(masks.max(0)),
         "all_connected": (
             Condition(False, f"token {unheard[0]} never hears from token {unheard[1]}")
             if unheard
