@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Bool
 
 from sut.data.text import read_text
+from sut.defaults import PATTERNS
 from sut.errors import LineError, UserError, quote
 
-PATTERNS = ("dense", "local", "strided", "fixed", "star", "random")
 MOST_TOKENS, MOST_MASKS = 1024, 16
 _MOST_BYTES = 2**25
 _INLINE = re.compile(r"[01\s,/\[\]]+")

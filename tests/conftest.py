@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 from contextlib import suppress
+from importlib.metadata import version
 from typing import NamedTuple
 
 import pytest
@@ -12,7 +13,10 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Tests spend their time compiling, not running.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+XLA_FLAGS = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):  # Later ones reject this flag.
+    XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", XLA_FLAGS)
 os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**31)  # With a limit, JAX locks its cache.
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"

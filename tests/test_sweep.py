@@ -63,8 +63,8 @@ def test_timing_is_interleaved_and_takes_the_median_of_short_passes(model, monke
     order, answer = [], model.answer
     batches = len(list(answer(model.read_splits(["valid"], 20)["valid"].ids)))
 
-    def clocked(ids, threshold):
-        for batch in answer(ids, threshold):
+    def clocked(ids, threshold, **options):
+        for batch in answer(ids, threshold, **options):
             order.append(threshold)
             yield batch._replace(seconds=0.6 / batches * threshold + 9 * (len(order) == 5))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from sut.masks import PATTERNS
+from sut.defaults import PATTERNS
 
 
 def add_theory_commands(parser: argparse.ArgumentParser, count: Callable[..., int]) -> None:
