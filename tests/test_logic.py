@@ -1,6 +1,7 @@
 import itertools
 from collections import Counter
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,9 +11,11 @@ from sut import UserError
 from sut.config import Config
 from sut.data.batching import Batch
 from sut.model import PADDING
-from sut.tasks.logic.formulas import parse, relation, to_prefix
+from sut.tasks.logic.formulas import OPERATORS, parse, relation, to_prefix
 from sut.tasks.logic.generator import generate_pairs
+from sut.tasks.logic.hints import ASSIGNMENTS, truth_tables
 from sut.tasks.logic.task import PATTERNS, LogicTask
+from sut.tasks.logic.tokens import IDS
 
 # Each formula is drawn in the published spelling, in prefix notation and as Python.
 FORMULAS = st.recursive(
@@ -179,3 +182,28 @@ def test_training_reads_train0_to_train6_alone_and_keeps_every_tenth_pair(tmp_pa
     task = logic_task(path=str(tmp_path))
     assert task.pairs("valid") == pairs[9::10]
     assert task.pairs("train") == [pair for pair in pairs if pair not in pairs[9::10]]
+
+
+@given(FORMULAS, FORMULAS)
+def test_a_hint_is_the_truth_table_of_the_subformula_at_its_operator(left, right):
+    tokens = ["<start>", *left[1].split(), "<sep>", *right[1].split()]
+    source = np.full((1, 128), PADDING)
+    source[0, : len(tokens)] = [IDS[token] for token in tokens]
+
+    def read(rest):
+        token = next(rest)
+        if token in ("and", "or"):
+            return f"( {read(rest)} ( {token} {read(rest)} ) )"
+        return f"( not {read(rest)} )" if token == "not" else token
+
+    expected = np.full((source.shape[1], len(ASSIGNMENTS)), PADDING)
+    for place, token in enumerate(tokens):
+        if token in OPERATORS:
+            table = parse(read(iter(tokens[place:]))).table
+            expected[place] = [table >> row & 1 for row in ASSIGNMENTS]
+    np.testing.assert_array_equal(jax.jit(truth_tables)(source)[0], expected)
+
+
+def test_the_assignments_of_a_hint_cover_any_five_variables():
+    for left_out in range(6):
+        assert len({row & ~(1 << left_out) for row in ASSIGNMENTS}) == 32

@@ -27,6 +27,8 @@ class Symbols(NamedTuple):
     separator: int | None = None  # Begins the second segment, for `segment_embedding`.
     classes: int | None = None  # A classifier answers with one of the first this many ids.
     end: int | None = None  # Closes an answer. Without it, an answer takes one pass.
+    # Bits that a source implies at some of its tokens, for the hint loss. The model reads none.
+    hints: Callable[[Ids], Int[Array, "batch length bits"]] | None = None
 
 
 class ModelOutput(NamedTuple):

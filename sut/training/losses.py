@@ -1,4 +1,4 @@
-"""`cross-entropy per target token + mim_weight · MIM + act_weight · ACT`."""
+"""`cross-entropy per target token + mim_weight · MIM + act_weight · ACT`, and optional terms."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from sut.config import LossConfig
 from sut.model import PADDING, ModelOutput, Usage
 
 Scalar = Float[Array, ""]
+HINT_GAIN = 3  # Normed states start near ±1, which would be timid logits.
 
 
 class Mean(NamedTuple):
@@ -28,6 +29,7 @@ class Sums(NamedTuple):
     cross_entropy: Mean
     routers: list[Usage]
     act: list[Mean]  # For each stack, the expected depth of real tokens.
+    hint: Mean | None = None
 
 
 def cross_entropy(
@@ -58,12 +60,25 @@ def switch(usage: Usage) -> Scalar:
     return len(share) * (share * _mean_by_expert(usage.probability, usage)).sum()
 
 
-def add_up(output: ModelOutput, target: Int[Array, "batch length"], config: LossConfig) -> Sums:
+def hint(states: Float[Array, "batch length width"], bits: Int[Array, "batch length bits"]) -> Mean:
+    """Binary cross-entropy, with the first features of each state as logits. It needs no head."""
+    given = bits != PADDING
+    by_bit = optax.sigmoid_binary_cross_entropy(HINT_GAIN * states[..., : bits.shape[-1]], bits)
+    return Mean(jnp.where(given, by_bit, 0).sum(), given.sum(dtype=float))
+
+
+def add_up(
+    output: ModelOutput,
+    target: Int[Array, "batch length"],
+    config: LossConfig,
+    hints: Int[Array, "batch source_length bits"] | None = None,
+) -> Sums:
     stacks = output.stacks.values()
     return Sums(
         cross_entropy(output.logits, target, config.label_smoothing),
         [usage for stack in stacks for usage in stack.usage.values()],
         [Mean(stack.remaining.sum(), stack.mask.sum(dtype=float)) for stack in stacks],
+        None if hints is None else hint(output.stacks["encoder"].states, hints),
     )
 
 
@@ -72,9 +87,10 @@ def total_loss(
     target: Int[Array, "batch length"],
     config: LossConfig,
     update: Int[Array, ""] | int,
+    hints: Int[Array, "batch source_length bits"] | None = None,
 ) -> tuple[Scalar, dict[str, Scalar]]:
     """The loss after `update` finished updates, and its unweighted terms."""
-    return pooled_loss(add_up(output, target, config), config, update)
+    return pooled_loss(add_up(output, target, config, hints), config, update)
 
 
 def pooled_loss(
@@ -89,7 +105,10 @@ def pooled_loss(
     }
     act_weight = config.act_weight * jnp.minimum(1, (update + 1) / max(config.act_warmup, 1))
     balance = config.mim_weight * terms["mim"] + config.switch_weight * terms["switch"]
-    return terms["cross_entropy"] + balance + act_weight * terms["act"], terms
+    loss = terms["cross_entropy"] + balance + act_weight * terms["act"]
+    if sums.hint is None:
+        return loss, terms
+    return loss + config.hint_weight * sums.hint.value, terms | {"hint": sums.hint.value}
 
 
 def _mean_by_expert(sums: Float[Array, "*steps experts"], usage: Usage) -> Float[Array, " experts"]:

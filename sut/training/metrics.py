@@ -20,6 +20,7 @@ _AVERAGED = (
     "mim",
     "switch",
     "act",
+    "hint",
     "gradient_norm",
     "weight_norm",
     "learning_rate",
@@ -50,7 +51,7 @@ class Window:
 
     def summary(self) -> Record:
         sums = self.stored()
-        record: Record = {name: sums[name] / self.updates for name in _AVERAGED}
+        record: Record = {name: sums[name] / self.updates for name in _AVERAGED if name in sums}
         depths = np.sum(list(_under(sums, "depths/").values()), axis=0)
         record["accuracy"] = sums["correct"] / sums["targets"]
         record["mean_depth"] = float(depths @ np.arange(1, len(depths) + 1) / depths.sum())

@@ -131,7 +131,9 @@ class Updater:
         key = jax.random.fold_in(self._key(done + 1), share)
         model, (source, target) = with_weights(self.model, weights), map(jnp.asarray, batch)
         output = model(source, target, key=key, kernels=self.layout.kernels)
-        return add_up(output, target, self.config.loss), count(model, output, target)
+        loss, find_hints = self.config.loss, model.symbols.hints
+        hints = find_hints(source) if loss.hint_weight and find_hints else None
+        return add_up(output, target, loss, hints), count(model, output, target)
 
     def _slope(self, totals: Sums, done: Number) -> Sums:
         return jax.grad(lambda sums: pooled_loss(sums, self.config.loss, done)[0])(totals)

@@ -16,19 +16,16 @@ from sut.model import PADDING, Symbols
 from sut.tasks.interface import HeldOut
 from sut.tasks.logic.formulas import (
     LABELS,
-    OPERATORS,
-    VARIABLES,
     Pair,
     check_length,
     parse,
     split_fields,
     to_prefix,
 )
+from sut.tasks.logic.hints import truth_tables
 from sut.tasks.logic.sources import MOST_OPERATORS, GeneratedFiles, PublishedFiles
+from sut.tasks.logic.tokens import IDS, TOKENS
 
-# Stored runs depend on this order. Labels come first, so a label's id is also its class.
-TOKENS = (*LABELS, "<start>", "<sep>", "(", ")", *OPERATORS, *VARIABLES)
-IDS = {token: number for number, token in enumerate(TOKENS)}
 MOST_TRAINING_OPERATORS = 6
 VALIDATE_ONE_IN = 10
 PATTERNS = {
@@ -42,7 +39,9 @@ PATTERNS = {
 class LogicTask:
     metric = "accuracy"
     ranked_by: Literal["accuracy", "loss"] = "accuracy"
-    symbols = Symbols(len(TOKENS), IDS["<start>"], IDS["<sep>"], classes=len(LABELS))
+    symbols = Symbols(
+        len(TOKENS), IDS["<start>"], IDS["<sep>"], classes=len(LABELS), hints=truth_tables
+    )
 
     def __init__(self, config: Config) -> None:
         self.config = data = config.data

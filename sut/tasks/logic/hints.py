@@ -1,0 +1,33 @@
+"""The truth table of each subformula, as a second target for training."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from sut.model import PADDING
+from sut.tasks.logic.formulas import OPERATORS, TABLES, VARIABLES
+from sut.tasks.logic.tokens import IDS, TOKENS
+
+# Those with an even number of true variables. Any five variables take all their values in them.
+ASSIGNMENTS = [row for row in range(2 ** len(VARIABLES)) if row.bit_count() % 2 == 0]
+_VALUES = np.array([[TABLES.get(token, 0) >> row & 1 for row in ASSIGNMENTS] for token in TOKENS])
+
+Stack = Bool[Array, "length assignments"]  # The top comes first.
+
+
+def truth_tables(source: Int[Array, "batch length"]) -> Int[Array, "batch length assignments"]:
+    """At each operator of prefix notation, the values of its subformula. Elsewhere, `PADDING`."""
+    empty = jnp.zeros((source.shape[1], len(ASSIGNMENTS)), bool)
+    tables = jax.vmap(lambda ids: jax.lax.scan(_read, empty, ids, reverse=True)[1])(source)
+    is_operator = jnp.isin(source, jnp.array([IDS[name] for name in OPERATORS]))
+    return jnp.where(is_operator[..., None], tables, PADDING)
+
+
+def _read(stack: Stack, token: Int[Array, ""]) -> tuple[Stack, Bool[Array, " assignments"]]:
+    """Replace the token's operands by its value. Markers and padding push one that is not read."""
+    kinds = [token == IDS[name] for name in ("not", "and", "or")]
+    results = [~stack[0], stack[0] & stack[1], stack[0] | stack[1]]
+    value = jnp.select(kinds, results, jnp.asarray(_VALUES, bool)[token])
+    operands = jnp.select(kinds, [1, 2, 2], 0)
+    return jnp.roll(stack, 1 - operands, axis=0).at[0].set(value), value
