@@ -11,6 +11,9 @@ model:
   absolute_positions: false
   attention: {experts: 12, top_k: 4, heads: 2, head_dim: 32, window: 1}
   feed_forward: {experts: 12, top_k: 4, hidden: 128}
+loss:
+  mim_weight: 0.003
+  act_warmup: 3000
 optimizer:
   name: muon
   learning_rate: 3e-3
@@ -18,10 +21,11 @@ optimizer:
   warmup: 200
   weight_decay: 0.1
 train:
-  updates: 4000
-  batch_tokens: 8192
-  buckets: 2
+  updates: 3000
+  batch_tokens: 1024
+  buckets: 3
+  curriculum: 2000
   log_every: 50
   validate_every: 500
-  validation_examples: 3000
-  checkpoint_every: 100
+  validation_examples: 1000
+  checkpoint_every: 500
