@@ -69,6 +69,7 @@ def test_overrides_beat_a_file_which_beats_what_it_extends(tmp_path):
             "data.test=/mine",
             "data.test=/mine means nothing to logic. Its data keys are: max_length",
         ),
+        ("loss.hint_weight=1", "loss.hint_weight needs logic with data.notation=prefix"),
         ("data.split=mcd1", "Choose from A, B, C"),
         ("eval.average=2", "more than the 1 best checkpoints"),
         ("model.steps", "Write it as KEY=VALUE"),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sut.config import LossConfig, OptimizerConfig
 from sut.model import PADDING, ModelOutput, StackOutput, Usage
-from sut.training.losses import cross_entropy, mim, switch, total_loss
+from sut.training.losses import HINT_GAIN, cross_entropy, mim, switch, total_loss
 from sut.training.optimizer import learning_rate
 from tests.support import random_ids, small_model
 
@@ -61,6 +61,17 @@ def test_the_terms_are_added_over_routers_and_stacks_with_their_weights():
     loss, terms = total_loss(output, jnp.array([[0]]), config, update=0)
     assert terms["act"] == 2 * 1.25
     assert loss == pytest.approx(np.log(5) - 0.1 * 2 * np.log(4) + 0.01 * 10 + 0.1 * 2.5)
+
+
+def test_the_hint_loss_is_a_mean_over_the_bits_given():
+    states = jnp.array([[[0.0, np.log(3) / HINT_GAIN, 9], [5, 5, 5]]])
+    stack = StackOutput(states, jnp.ones((1, 2), bool), jnp.zeros((1, 1, 2)), None, {}, {})
+    output, target = ModelOutput(jnp.zeros((1, 1, 5)), {"encoder": stack}), jnp.array([[0]])
+    bits = jnp.array([[[1, 0], [PADDING, PADDING]]])
+    loss, terms = total_loss(output, target, LossConfig(hint_weight=4), 0, bits)
+    assert terms["hint"] == pytest.approx((np.log(2) + np.log(4)) / 2)
+    assert loss == pytest.approx(np.log(5) + 4 * terms["hint"])
+    assert "hint" not in total_loss(output, target, LossConfig(), 0)[1]
 
 
 def test_routers_count_live_tokens_and_never_padding():

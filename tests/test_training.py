@@ -12,6 +12,7 @@ from sut.config_files import load_config
 from sut.storage.run_folder import RunFolder
 from sut.tasks import make_task
 from sut.training.health import find_problems
+from sut.training.loop import claimed_trainer
 from sut.training.optimizer import make_optimizer
 from sut.training.update import Updater
 from tests.support import TINY, read_metrics, small_config
@@ -32,6 +33,16 @@ def test_a_run_learns_and_logs(finished_run):
     (events,) = (finished_run / "tensorboard").iterdir()
     assert b"expert_load/encoder/feed_forward/3" in events.read_bytes()
     assert load_config(finished_run / "config.yaml") == load_config(TINY)
+
+
+def test_a_run_learns_its_hints(tmp_path, finished_run):
+    settings = ["model.width=40", "loss.hint_weight=10", "train.microbatch_tokens=128"]
+    settings += ["model.dropout=0", "optimizer.schedule=constant", "train.updates=120"]
+    rarely = [f"train.{name}_every=40" for name in ("log", "validate", "checkpoint")]
+    with claimed_trainer(load_config(TINY, settings + rarely), RunFolder(tmp_path)) as trainer:
+        trainer.train()
+    assert read_metrics(tmp_path)[-1]["hint"] < 0.9 * np.log(2)  # Guessing costs log 2.
+    assert "hint" not in read_metrics(finished_run)[0]
 
 
 def test_the_latest_and_the_best_checkpoint_are_kept(finished_run):
