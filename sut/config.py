@@ -153,7 +153,7 @@ _TASK_KEYS = {
     "automaton": f"path length test_length {_GENERATOR_KEYS}",
     "connectivity": f"length test_length symbols {_GENERATOR_KEYS}",
 }
-_HINT_BITS = 32
+HINT_BITS = 32  # The features that `loss.hint_weight` reads as logits.
 _TASK_LAYOUTS = {
     "logic": ("encoder-decoder", "classifier", "decoder"),
     "translation": ("encoder-decoder", "decoder"),
@@ -289,10 +289,10 @@ class Config(Section):
         if self.data.task != "logic" and self.model.segment_embedding:
             raise ValueError("model.segment_embedding=true is for logic alone. Set it to false")
         readable = self.data.notation == "prefix" and "encoder" in self.model.stacks
-        if self.loss.hint_weight and not (readable and self.model.width > _HINT_BITS):
+        if self.loss.hint_weight and not (readable and self.model.width > HINT_BITS):
             raise ValueError(
                 "loss.hint_weight needs logic with data.notation=prefix, an encoder, and a "
-                f"model.width above {_HINT_BITS}. Set those, or set it to 0"
+                f"model.width above {HINT_BITS}. Set those, or set it to 0"
             )
         if self.eval.average > self.train.keep_best:
             raise ValueError(

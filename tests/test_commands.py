@@ -119,6 +119,14 @@ def test_info_counts_what_a_run_really_has(finished_run, command):
     assert f"{info['macs']:,}" in command("info", TINY).out
 
 
+def test_info_counts_the_memory_of_hints(command):
+    def activations(weight):
+        info = command("info", TINY, "model.width=40", f"loss.hint_weight={weight}", "--json")
+        return json.loads(info.out)["memory_bytes"]["activations"]
+
+    assert activations(1) > activations(0)
+
+
 class Trickle(io.BytesIO):
     def read1(self, size):
         return super().read1(3)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sut import UserError
-from sut.config import Config
+from sut.config import HINT_BITS, Config
 from sut.data.batching import Batch
 from sut.model import PADDING
 from sut.tasks.logic.formulas import OPERATORS, parse, relation, to_prefix
@@ -207,3 +207,4 @@ def test_a_hint_is_the_truth_table_of_the_subformula_at_its_operator(left, right
 def test_the_assignments_of_a_hint_cover_any_five_variables():
     for left_out in range(6):
         assert len({row & ~(1 << left_out) for row in ASSIGNMENTS}) == 32
+    assert len(ASSIGNMENTS) == HINT_BITS

@@ -40,7 +40,7 @@ def footprint(config: Config, source_length: int, target_length: int) -> dict[st
 
     def loss(weights: Weights, source: Ids, target: Ids) -> Scalar:
         output = with_weights(updater.model, weights)(source, target, key=jax.random.key(0))
-        return total_loss(output, target, config.loss, 0)[0]
+        return total_loss(output, target, config.loss, 0, updater.hints(source))[0]
 
     kept_for_gradient = jax.eval_shape(
         lambda weights, batch: jax.vjp(lambda w: loss(w, *batch), weights)[1],

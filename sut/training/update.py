@@ -83,6 +83,11 @@ class Updater:
             on_device, weights, inputs=(ROWS, EVERYWHERE), results=(specs, EVERYWHERE)
         )(weights, batch, done)
 
+    def hints(self, source: Int[Array, "batch length"]) -> Int[Array, "batch length bits"] | None:
+        """The targets of the hint loss, if it is on."""
+        find = self.model.symbols.hints
+        return find(source) if self.config.loss.hint_weight and find else None
+
     def _update(
         self, state: TrainState, batch: Batch, done: Number, signals: Int[Array, " devices"]
     ) -> tuple[TrainState, Tallies]:
@@ -131,9 +136,8 @@ class Updater:
         key = jax.random.fold_in(self._key(done + 1), share)
         model, (source, target) = with_weights(self.model, weights), map(jnp.asarray, batch)
         output = model(source, target, key=key, kernels=self.layout.kernels)
-        loss, find_hints = self.config.loss, model.symbols.hints
-        hints = find_hints(source) if loss.hint_weight and find_hints else None
-        return add_up(output, target, loss, hints), count(model, output, target)
+        sums = add_up(output, target, self.config.loss, self.hints(source))
+        return sums, count(model, output, target)
 
     def _slope(self, totals: Sums, done: Number) -> Sums:
         return jax.grad(lambda sums: pooled_loss(sums, self.config.loss, done)[0])(totals)
