@@ -74,7 +74,7 @@ def _build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     subjects = {
         "config": "a preset, such as logic-quick or logic, or the path of a YAML file",
-        "run": "a folder that `sut train` or `sut export` wrote",
+        "run": "a folder that `sut train` or `sut export` wrote, or logic-pretrained",
     }
 
     def add(

@@ -72,7 +72,7 @@ class ModelFolder(ABC):
         if not self.marker.is_file():
             raise UserError(
                 f"{quote(str(self.path))} is not a run or an export. "
-                "Give the folder that `sut train` or `sut export` wrote."
+                "Give the folder that `sut train` or `sut export` wrote, or logic-pretrained."
             )
         try:
             marker = json.loads(read_text(self.marker))
