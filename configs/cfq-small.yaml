@@ -10,5 +10,5 @@ model:
 optimizer:
   learning_rate: 4e-3
 train:
-  updates: 4000
+  updates: 6000
   batch_tokens: 2048
