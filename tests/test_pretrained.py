@@ -1,0 +1,52 @@
+"""The model that comes with the package."""
+
+import json
+
+import pytest
+
+import sut
+from sut.config_files import load_config
+from sut.storage.models import SHIPPED
+from sut.tasks.logic.generator import generate_pairs
+from tests.support import TINY
+
+NAME = "logic-pretrained"
+FEW_PAIRS = "data.generated_pairs=2000"
+
+
+def test_it_is_a_small_real_sut_made_by_its_preset():
+    config = sut.load(NAME).config
+    assert config == load_config(NAME)
+    assert config.model.halting
+    assert 1 < config.model.attention.top_k < config.model.attention.experts
+    assert 1 < config.model.feed_forward.top_k < config.model.feed_forward.experts
+    assert sum(file.stat().st_size for file in SHIPPED[NAME].iterdir()) < 3e6
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_it_keeps_its_scores_on_newly_generated_pairs(kernels):
+    pairs = [pair for pair in generate_pairs(2000, seed=7) if 5 <= pair.operators <= 9]
+    model = sut.load(NAME, [f"model.kernels={kernels}"])
+    found = model.explain([f"{pair.left.text}\t{pair.right.text}" for pair in pairs])
+    right = [answer.output == pair.label for answer, pair in zip(found, pairs, strict=True)]
+    depths = [depth for answer in found for depth in answer.depths]
+    # The margins allow for rounding, which differs between machines.
+    assert sum(right) / len(right) == pytest.approx(0.973, abs=0.005)
+    assert sum(depths) / len(depths) == pytest.approx(11.85, abs=0.02)
+
+
+def test_commands_take_its_name(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert command("predict", NAME, stdin=b"(a (and b))\ta\nc\t(not c)\n").out == "<\n^\n"
+    scores = json.loads(command("eval", NAME, FEW_PAIRS, "--split", "valid", "--json").out)
+    assert scores["splits"]["valid"]["accuracy"] > 0.97
+    assert command("export", NAME, "model.threshold=0.5", "--out", "copy").status == 0
+    assert sut.load("copy").config.model.threshold == 0.5
+
+
+def test_only_a_model_of_the_same_name_hides_it(run, monkeypatch):
+    monkeypatch.chdir(run.parent)
+    (run.parent / NAME).mkdir()
+    assert sut.load(NAME).config == load_config(NAME)
+    run.replace(run.parent / NAME)
+    assert sut.load(NAME).config == load_config(TINY)
