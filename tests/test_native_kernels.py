@@ -159,7 +159,13 @@ def test_attention_matches_the_equations(length, positions, dim, window, causal,
     table = None if window is None else normal(2, dim, 2 * window + 1)
 
     def ours(q, keys, values, table):
-        options = {"start": 0, "causal": causal, "dropout": rate, "seeds": seed if rate else None}
+        options = {
+            "start": 0,
+            "causal": causal,
+            "window": None,
+            "dropout": rate,
+            "seeds": seed if rate else None,
+        }
         return keep_rows(
             live, Native(live).attend(q, Attended(keys, values, mask, table), **options)
         )
@@ -177,7 +183,13 @@ def test_geometric_attention_matches_the_equations(length, causal, rate):
     mask[1] = False
 
     def ours(q, keys, values, directions):
-        options = {"start": 0, "causal": causal, "dropout": rate, "seeds": seed if rate else None}
+        options = {
+            "start": 0,
+            "causal": causal,
+            "window": None,
+            "dropout": rate,
+            "seeds": seed if rate else None,
+        }
         attended = Attended(keys, values, mask, directions=directions)
         return keep_rows(live, Native(live).attend(q, attended, **options))
 
@@ -204,7 +216,9 @@ def test_attention_reads_a_cache_in_place(dtype):
 
     def ours(q, newest):
         attended = Attended(*cache, mask, table, entries, tuple(newest))
-        return Native(live).attend(q, attended, start=17, causal=True, dropout=0, seeds=None)
+        return Native(live).attend(
+            q, attended, start=17, causal=True, window=None, dropout=0, seeds=None
+        )
 
     def expected(q, newest):
         whole = cache.astype(float)[:, entries].at[:, :, 17:18].set(newest)
@@ -234,7 +248,7 @@ def looped(kernels, x, layer, table, scale, remat=False):
         live, h = now.live, now.live.map(lambda h: jnp.tanh(h * scale[None]), now.h)
         q = live.map_experts(Experts([layer]), chosen, Pairs(h[:, :, None]))[:, :, :, None]
         memory = (now.s[:, :, None], x[:, :, None], np.ones(x.shape[:2], bool))
-        options = {"start": 0, "causal": False, "dropout": 0, "seeds": None}
+        options = {"start": 0, "causal": False, "window": None, "dropout": 0, "seeds": None}
         y = live.attend(q, Attended(*memory, table), **options)
         y = plain_attention(q, *memory[:2], table, memory[2], 0, False, 0, None) if y is None else y
         y = live.map_experts(Experts([layer]), chosen, Pairs(y[:, :, :, 0], h[..., :2]))

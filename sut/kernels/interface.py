@@ -38,22 +38,27 @@ class Pairs(NamedTuple):
 
 
 class Attended(NamedTuple):
-    """What the queries of each sequence attend to."""
+    """What the queries of each sequence attend to.
 
-    keys: Float[Array, "*entries heads head_dim"]  # By sequence and position, or a KV cache.
-    values: Float[Array, "*entries heads head_dim"]
+    With fewer heads than the queries, each serves a run of consecutive query heads.
+    """
+
+    keys: Float[Array, "*entries kv_heads head_dim"]  # By sequence and position, or a KV cache.
+    values: Float[Array, "*entries kv_heads head_dim"]
     mask: Bool[Array, "batch positions"]
     relative: Float[Array, "heads head_dim offsets"] | None = None
     entries: Int[Array, "batch positions"] | None = None  # Where the cache has each position.
     # The key and value at the query's own position, which the cache does not hold yet.
-    newest: tuple[Float[Array, "batch 1 heads head_dim"], ...] | None = None
+    newest: tuple[Float[Array, "batch 1 kv_heads head_dim"], ...] | None = None
     # Geometric attention in place of the softmax: each query's terms for its right and its left.
     directions: Float[Array, "batch length 2 heads"] | None = None
+    # In self-attention, a token sees only its own document. The numbers never fall along a row.
+    documents: Int[Array, "batch positions"] | None = None
 
     def check(self, queries: tuple[int, ...], tokens: tuple[int, ...]) -> None:
         """For kernels, given the shapes of the queries and of the mask of live tokens."""
-        keys = (*self.mask.shape, *queries[3:])
-        if queries[:2] != tokens or len(self.mask) != tokens[0]:
+        keys = (*self.mask.shape, self.keys.shape[-2], queries[4])
+        if queries[:2] != tokens or len(self.mask) != tokens[0] or queries[3] % keys[2]:
             raise ValueError(f"queries of {queries} do not fit {tokens} tokens and {keys}")
         for x in (self.keys, self.values):
             if x.shape != (keys if self.entries is None else (len(x), *keys[2:])):
@@ -183,10 +188,14 @@ class Live(ABC):
         *,
         start: Int[Array, ""] | int,
         causal: bool,
+        window: int | None,
         dropout: float,
         seeds: Seeds | None,
     ) -> Float[Array, "batch length k heads head_dim"] | None:
-        """Attention as one kernel, or None if the back end has none for this kind or shape."""
+        """Attention as one kernel, or None if the back end has none for this kind or shape.
+
+        With a `window`, a query sees only the keys within that many positions of its own.
+        """
         return None
 
     def repeat_while(

@@ -49,10 +49,14 @@ class Native(Live):
         *,
         start: Int[Array, ""] | int,
         causal: bool,
+        window: int | None,
         dropout: float,
         seeds: Seeds | None,
     ) -> Float[Array, "batch length k heads head_dim"] | None:
         if not queries.size or not attended.mask.size:
+            return None
+        is_grouped = attended.keys.shape[-2] != queries.shape[3]
+        if window is not None or attended.documents is not None or is_grouped:
             return None
         return attention.attend(self.mask, queries, attended, start, causal, dropout, seeds)
 

@@ -43,7 +43,7 @@ def attend(
 ) -> Queries:
     """In float32. Dead tokens' rows of the result are left unwritten."""
     attended.check(queries.shape, live.shape)
-    keys, values, mask, relative, entries, newest, directions = attended
+    keys, values, mask, relative, entries, newest, directions, _ = attended
     wide = partial(jax.tree.map, lambda x: jnp.asarray(x, jnp.float32))
     if entries is None or keys.dtype != jnp.bfloat16:  # A cache is too large to copy.
         keys, values = wide((keys, values))

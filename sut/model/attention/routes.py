@@ -56,16 +56,22 @@ def _fused(
         attended = attended._replace(directions=directions)
     elif positions and any(map(positions.defines, ("bias", "weigh"))):
         return None
-    covers_all = (
-        product.pattern == "local" and product.config.pattern_width >= attended.mask.shape[1] - 1
-    )
-    if not (product.pattern == "dense" or covers_all):
+    if product.pattern not in ("dense", "local"):
         return None
+    width = product.config.pattern_width
+    window = width if product.pattern == "local" and width < attended.mask.shape[1] - 1 else None
     if product.relative is not None:
         table = within_reach(product.relative, attended.mask.shape[1])
         attended = attended._replace(relative=table)
-    causal, dropout = product.causal, product.dropout
-    found = live.attend(q, attended, start=start, causal=causal, dropout=dropout, seeds=seeds)
+    found = live.attend(
+        q,
+        attended,
+        start=start,
+        causal=product.causal,
+        window=window,
+        dropout=product.dropout,
+        seeds=seeds,
+    )
     return None if found is None else found.astype(dtype)
 
 

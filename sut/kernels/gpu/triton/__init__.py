@@ -67,10 +67,11 @@ class Fused(Live):
         *,
         start: Int[Array, ""] | int,
         causal: bool,
+        window: int | None,
         dropout: float,
         seeds: Seeds | None,
     ) -> Float[Array, "batch length k heads head_dim"] | None:
-        if not attention.fits(self.tuning, queries, attended):
+        if window is not None or not attention.fits(self.tuning, queries, attended):
             return None
         options = attention.Options(self.tuning, causal, dropout)
         return attention.attend(options, queries, self.mask, attended, start, seeds)
