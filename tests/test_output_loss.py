@@ -11,7 +11,7 @@ from tests.test_kernels import assert_same
 
 
 def test_uneven_chunks_give_the_same_loss_count_and_gradients(monkeypatch):
-    monkeypatch.setattr(chunked, "LOGITS_AT_ONCE", 150)  # Five rows in three chunks.
+    monkeypatch.setattr(chunked, "LOGIT_BYTES_AT_ONCE", 400)  # 30 tokens in four chunks.
     model, target = small_model(), random_ids([6, 2, 0, 5, 1], 6)
     states, real = np.random.default_rng(0).normal(size=(5, 6, 16)).astype(np.float32), target >= 0
 

@@ -1,4 +1,4 @@
-"""The cross-entropy of the output layer, a chunk of rows at a time, so that few logits exist."""
+"""The cross-entropy of the output layer, a chunk of tokens at a time, so that few logits exist."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +16,7 @@ from sut.model.extra_loss import Mean, Scalar
 from sut.model.stack import Exits
 from sut.training.losses import cross_entropy, target_logits, token_losses
 
-LOGITS_AT_ONCE = 80_000_000
+LOGIT_BYTES_AT_ONCE = 320_000_000
 VOCABULARY_MULTIPLE = 128
 
 States = Float[Array, "batch length width"]
@@ -44,10 +44,11 @@ def output_loss(
         return _score(keep_rows(live.mask, logits[..., :size]).astype(float), target, smoothing)
 
     embedding, size = model.embedding.embedding[...], model.symbols.size
-    chunks = min(len(target), -(-target.size * size // LOGITS_AT_ONCE))
+    states = states.astype(model.config.dtype)
+    chunks = max(1, -(-target.size * size * states.dtype.itemsize // LOGIT_BYTES_AT_ONCE))
     if chunks > 1:  # Or a GPU's compiler pads each chunk's logits, in a copy.
         embedding = jnp.pad(embedding, ((0, -size % VOCABULARY_MULTIPLE), (0, 0)))
-    total, correct = _in_chunks(score, chunks, embedding, states.astype(model.config.dtype), target)
+    total, correct = _in_chunks(score, chunks, embedding, states, target)
     return Mean(total, tokens), correct
 
 
@@ -101,7 +102,8 @@ def _forward(
     d_embedding, ((total, correct), d_states) = jax.lax.scan(
         add_chunk, jnp.zeros_like(embedding), _cut(chunks, states, target)
     )
-    return (total.sum(), correct.sum()), (d_embedding, merge_axes(d_states, 2)[: len(states)])
+    d_states = merge_axes(d_states, 3)[: target.size].reshape(states.shape)
+    return (total.sum(), correct.sum()), (d_embedding, d_states)
 
 
 def _backward(
@@ -115,6 +117,7 @@ _in_chunks.defvjp(_forward, _backward)
 
 
 def _cut(chunks: int, states: States, target: Target) -> tuple[Array, Array]:
-    spare = ((0, -len(target) % chunks), (0, 0))
-    padded = jnp.pad(states, (*spare, (0, 0))), jnp.pad(target, spare, constant_values=PADDING)
-    return split_axis(padded, (chunks, len(padded[1]) // chunks))
+    """Each chunk is one long row, so that a chunk's size does not depend on the rows' length."""
+    (states, target), spare = merge_axes((states, target), 2), (0, -target.size % chunks)
+    padded = jnp.pad(states, (spare, (0, 0))), jnp.pad(target, spare, constant_values=PADDING)
+    return split_axis(padded, (chunks, 1, len(padded[1]) // chunks))
