@@ -71,20 +71,18 @@ def count_launches(hlo: str, turns: int) -> Counts:
 
 
 def _parse(text: str) -> Computation:
-    return {
-        found[1]: Instruction(
-            _bytes(found[2]), found[3], re.findall(r"%([\w.-]+)", found[4]), found[5]
-        )
-        for found in map(_INSTRUCTION.match, text.splitlines())
-        if found
-    }
+    body = {}
+    for found in filter(None, map(_INSTRUCTION.match, text.splitlines())):
+        sizes = [_bytes(*array) for array in _ARRAY.findall(found[2])]
+        for number, size in enumerate(sizes):  # An operand may be one member of a tuple.
+            body[f"{found[1]}#{number}"] = Instruction(size, "get-tuple-element", [], "")
+        operands = re.findall(r"%([\w.-]+(?:#\d+)?)", found[4])
+        body[found[1]] = Instruction(sum(sizes), found[3], operands, found[5])
+    return body
 
 
-def _bytes(shapes: str) -> int:
-    return sum(
-        math.prod(map(int, filter(None, sizes.split(",")))) * _item_bytes(kind)
-        for kind, sizes in _ARRAY.findall(shapes)
-    )
+def _bytes(kind: str, sizes: str) -> int:
+    return math.prod(map(int, filter(None, sizes.split(",")))) * _item_bytes(kind)
 
 
 def _item_bytes(kind: str) -> int:
