@@ -18,9 +18,6 @@ from sut.training.step import TrainStep
 
 def footprint(config: Config, source_length: int, target_length: int) -> dict[str, Any]:
     """MACs are for one pair with every token live, and memory for training on one device."""
-    if config.model.kernels == "mosaic":  # It can be planned for on a machine that cannot trace it.
-        model = config.model.model_copy(update={"kernels": "auto"})
-        config = config.model_copy(update={"model": model})
     one_device = Partitioner(config.model_copy(update={"mesh": MeshConfig()}), jax.devices()[:1])
     task = make_task(config)
     step = TrainStep(config, task.symbols, one_device, task.losses())

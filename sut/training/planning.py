@@ -20,7 +20,7 @@ from sut.training.speed import FLOPS_PER_MAC, published_peak
 from sut.training.step import TrainStep
 
 LAUNCH_SECONDS, DECISION_SECONDS = 3e-6, 30e-6  # Rough costs, for the estimate.
-_KERNEL_CALL = re.compile('custom_call_target="[^"]*(?:tpu_custom_call|triton|mosaic_gpu)')
+_KERNEL_CALL = re.compile('custom_call_target="[^"]*(?:tpu_custom_call|triton)')
 
 
 def plan(
