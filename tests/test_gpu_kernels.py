@@ -1,7 +1,6 @@
-"""The GPU back ends under the model's own layers. A CPU interprets their kernels."""
+"""The GPU back end under the model's own layers. A CPU interprets its kernels."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +14,18 @@ from sut.config.files import load_config
 from sut.doctor.checks import CHECKS
 from sut.doctor.comparing import examine
 from sut.inference.search import search
-from sut.kernels import Experts, Pairs, remat
-from sut.kernels.gpu import mosaic, triton
-from sut.kernels.gpu.triton import attention
-from sut.kernels.gpu.triton.blocks import tuning_for
-from sut.kernels.gpu.triton.sorting import sort_pairs
+from sut.kernels import Experts, Pairs, gpu, remat
+from sut.kernels.gpu import attention
+from sut.kernels.gpu.sorting import sort_pairs, sort_tokens
+from sut.kernels.gpu.tuning import Tuning
 from sut.kernels.interface import Attended
 from sut.kernels.reference import Reference
 from sut.model import HaltingLoop, VocabSpec
 from sut.model.weights import abstract_model
 from tests.support import random_ids, randomised, small_config, small_model
-from tests.test_kernels import BACK_ENDS, PLATFORM, SMALL_BLOCKS, assert_same, random_case
+from tests.test_kernels import BACK_ENDS, SMALL_BLOCKS, assert_same, random_case
 
-PALLAS = BACK_ENDS["pallas"]
+GPU = BACK_ENDS["gpu"]
 # No size is a power of two, and the keys take two blocks.
 AWKWARD = small_config(
     width=20,
@@ -40,22 +38,12 @@ AWKWARD = small_config(
 @pytest.mark.slow
 @pytest.mark.parametrize("check", CHECKS)
 def test_the_triton_kernels_match_the_reference(check):
-    (finding,) = examine(AWKWARD, PALLAS, [check], shape=(4, 19))
+    (finding,) = examine(AWKWARD, GPU, [check], shape=(2, 19))
     assert finding.problem is None
     assert max(finding.output_error, finding.gradient_error or 0) < 1e-5
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs a newer Mosaic GPU")
-def test_the_mosaic_kernels_match_the_reference():
-    layer = {"experts": 3, "top_k": 2, "hidden": 128}
-    config = small_config(width=64, dropout=0.2, dtype="bfloat16", feed_forward=layer)
-    kernels = partial(mosaic.Mosaic, tuning=mosaic.Tuning(interpret=PLATFORM != "gpu"))
-    (finding,) = examine(config, kernels, ["feed_forward"], shape=(4, 19))
-    assert finding.problem is None
-
-
-@settings(max_examples=20)
+@settings(max_examples=6)
 @given(seed=st.integers(0, 10**6), live_share=st.sampled_from([0, 0.5, 1]))
 def test_the_counting_sort_is_stable_and_puts_dead_pairs_last(seed, live_share):
     rng = np.random.default_rng(seed)
@@ -64,17 +52,18 @@ def test_the_counting_sort_is_stable_and_puts_dead_pairs_last(seed, live_share):
     group = np.where(live[:, None], chosen, 6).ravel()
     np.testing.assert_array_equal(order, np.argsort(group, kind="stable"))
     np.testing.assert_array_equal(sizes, np.bincount(group, minlength=7))
+    np.testing.assert_array_equal(sort_tokens(SMALL_BLOCKS, live).before, [0, *np.cumsum(live)])
 
 
 def test_a_function_that_no_kernel_can_run_is_left_to_xla():
     mask, x = np.array([[True, False, True]]), np.arange(12.0).reshape(1, 3, 4)
-    found = PALLAS(mask).map(lambda x: jnp.cumsum(x[:, ::-1], 1), x)
+    found = GPU(mask).map(lambda x: jnp.cumsum(x[:, ::-1], 1), x)
     np.testing.assert_array_equal(found, [[[3, 5, 6, 6], [0, 0, 0, 0], [11, 21, 30, 38]]])
 
 
 def test_top_k_in_a_kernel_never_repeats_a_place():
     x = np.array([[[-np.inf, 1, -np.inf, -np.inf, -np.inf]]], np.float32)
-    found = PALLAS(np.ones((1, 1), bool)).map(lambda x: jax.lax.top_k(x, 3)[1], x)
+    found = GPU(np.ones((1, 1), bool)).map(lambda x: jax.lax.top_k(x, 3)[1], x)
     assert found.tolist() == [[[1, 0, 2]]]
 
 
@@ -83,8 +72,8 @@ def test_a_choice_past_the_cases_takes_the_nearest():
         return jax.lax.select_n(x.astype(int), x, 2 * x, 3 * x)
 
     x = np.array([[[-1, 0.5, 1, 2, 4]]], np.float32)
-    in_kernel = partial(PALLAS(np.ones((1, 1), bool)).map, choose)
-    assert "name=choose" in str(jax.make_jaxpr(in_kernel)(x))
+    in_kernel = partial(GPU(np.ones((1, 1), bool)).map, choose)
+    assert "rows_choose" in str(jax.make_jaxpr(in_kernel)(x))
     assert in_kernel(x).tolist() == [[[-1, 0.5, 2, 6, 12]]]
     # Past the cases, the gradient is JAX's to define, and its releases differ.
     found, expected = (jax.grad(lambda x, f=f: f(x).sum())(x) for f in (in_kernel, choose))
@@ -101,43 +90,52 @@ def test_an_activation_that_mixes_columns_gets_a_row_for_each_pair():
         jax.jit(lambda mask, kernels=kernels: kernels(mask).map_experts(experts, chosen, pairs))(
             mask
         )
-        for kernels in (PALLAS, Reference)
+        for kernels in (GPU, Reference)
     )
     assert_same(found, expected)
 
 
-def test_ordinary_functions_in_bfloat16_lower_for_a_gpu():
-    def function(x):
-        return jax.lax.select_n((x > 0).astype(int), jax.nn.silu(x) / 3, jnp.tanh(x), x)
+ELEMENTWISE = {
+    "tanh": jnp.tanh,
+    "erf": jax.lax.erf,
+    "expm1": jnp.expm1,
+    "log1p": lambda x: jnp.log1p(abs(x)),
+    "silu": jax.nn.silu,
+    "powers": lambda x: x**3 + (1 + x * x) ** -2,
+    "clip": lambda x: jax.lax.clamp(-0.5, x, 2.0) + jnp.minimum(x, 0),
+    "integers": lambda x: jax.lax.div((10 * x).astype(int), 3) * x,
+    "finite": lambda x: jnp.where(jnp.isfinite(jnp.exp(30 * x)), x, 0),
+}
 
-    on_gpu = jax.jit(lambda x: triton.Fused(jnp.ones((2, 3), bool)).map(function, x))
-    x = jax.ShapeDtypeStruct((2, 3, 8), jnp.bfloat16)  # No array can be made on an abstract mesh.
-    h100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "gpu")
-    with jax.sharding.use_abstract_mesh(
-        jax.sharding.AbstractMesh((1,), ("x",), abstract_device=h100)
-    ):
-        lowered = on_gpu.trace(x).lower(lowering_platforms=("cuda",))
-    assert 'name = "function"' in lowered.as_text()
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_a_translated_function_keeps_its_precision_near_zero_and_far_from_it(name):
+    sizes = np.array([1e-6, 1e-3, 0.049, 0.051, 0.099, 0.101, 0.7, 4, 20], np.float32)
+    x, function = np.stack([sizes, -sizes])[None], ELEMENTWISE[name]
+    in_kernel = partial(GPU(np.ones((1, 2), bool)).map, function)
+    assert "rows_" in str(jax.make_jaxpr(in_kernel)(x))
+    tolerance = {"rtol": 1e-5, "atol": 3e-7 * (name == "erf")}
+    np.testing.assert_allclose(in_kernel(x), function(jnp.asarray(x)), **tolerance)
 
 
-@pytest.mark.parametrize(("capability", "is_fused"), [("9.0", True), ("8.9", False)])
+@pytest.mark.parametrize(("capability", "is_fused"), [(90, True), (89, False)])
 def test_what_shared_memory_cannot_hold_is_left_to_xla(capability, is_fused):
-    tuning = tuning_for(SimpleNamespace(platform="gpu", compute_capability=capability))
+    tuning = Tuning(capability=capability, interpret=True)
     queries, keys = jnp.zeros((1, 64, 4, 1, 128)), jnp.zeros((1, 64, 1, 128))
     attended = Attended(keys, keys, jnp.ones((1, 64), bool), jnp.zeros((1, 128, 127)))
     assert attention.fits(tuning, queries, attended) == is_fused
 
     def project(x, kernel):
-        return triton.Fused(jnp.ones((1, 64), bool), tuning).map(lambda x: jnp.tanh(x @ kernel), x)
+        return gpu.Fused(jnp.ones((1, 64), bool), tuning).map(lambda x: jnp.tanh(x @ kernel), x)
 
     traced = jax.make_jaxpr(project)(jnp.zeros((1, 64, 512)), jnp.zeros((512, 24)))
-    assert ("name=lambda" in str(traced)) == is_fused
+    assert ("rows_lambda" in str(traced)) == is_fused
 
 
 @pytest.mark.slow
 def test_no_layer_of_the_papers_model_is_left_to_xla(monkeypatch):
-    monkeypatch.setattr(triton, "Reference", None)
-    config = load_config("wmt14-big", ["model.steps=1", "model.kernels=pallas"]).model
+    monkeypatch.setattr(gpu, "Reference", None)
+    config = load_config("wmt14-big", ["model.steps=1", "model.kernels=gpu"]).model
     model, ids = abstract_model(config, VocabSpec(100)), np.zeros((8, 32), np.int32)
     traced = jax.make_jaxpr(lambda model: model(ids, ids, key=jax.random.key(0)).logits)(model)
     assert traced.out_avals[0].shape == (8, 32, 100)

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sut.kernels import Experts, ExpertWeights, Pairs, resolve_kernels, select_kernels, tpu_matmul
-from sut.kernels.gpu.triton import Fused
-from sut.kernels.gpu.triton.blocks import Blocks, Tuning
+from sut.kernels.gpu import Fused
+from sut.kernels.gpu.tuning import Blocks, Tuning, tuning_for
 from sut.kernels.grouped import Grouped, ragged_dot
 from sut.kernels.grouping import cut_into_tiles, most_tiles, sort_into_groups
 from sut.kernels.reference import Reference
@@ -20,13 +20,18 @@ from sut.kernels.tiled import Tiled, TileSizes
 BATCH, LENGTH, WIDTH, HIDDEN, EXPERTS, K = 3, 13, 20, 24, 5, 2
 SMALL_TILES = TileSizes(tokens=8, expert=8, sequence=4, attention=8)
 PLATFORM = jax.default_backend()
-SMALL_BLOCKS = Tuning(*[Blocks(16, 16, 32, warps=1)] * 4, 256, 32, 4, interpret=PLATFORM != "gpu")
+SMALL_BLOCKS = tuning_for(jax.devices()[0])._replace(
+    **{name: Blocks(16, 16, 32) for name, x in Tuning()._asdict().items() if isinstance(x, Blocks)},
+    row_elements=1024,
+    sorted_at_once=32,
+    cores=4,
+)
 BACK_ENDS = {
     "reference": Reference,
     "tiled": Tiled,
     "small tiles": partial(Tiled, sizes=SMALL_TILES),
     "ragged_dot": partial(Grouped, matmul=ragged_dot, sizes=SMALL_TILES),
-    "pallas": partial(Fused, tuning=SMALL_BLOCKS),
+    "gpu": partial(Fused, tuning=SMALL_BLOCKS),
     "megablox": partial(
         Grouped, matmul=partial(tpu_matmul.grouped_matmul, interpret=PLATFORM != "tpu")
     ),

@@ -243,7 +243,7 @@ def test_a_damaged_library_is_built_again(damage, tmp_path, monkeypatch, capsys)
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
 def test_without_a_compiler_the_tiled_back_end_takes_over(monkeypatch, compiler):
     monkeypatch.setenv("CXX", compiler)
-    monkeypatch.setattr("sut.kernels.why_unavailable", library.why_unavailable.__wrapped__)
+    monkeypatch.setattr(library, "why_unavailable", library.why_unavailable.__wrapped__)
     cpu = jax.devices("cpu")[0]
     assert resolve_kernels("auto", cpu) == "tiled"
     with pytest.raises(UserError, match="native cannot run, because"):

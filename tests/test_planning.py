@@ -7,7 +7,6 @@ import sys
 from importlib.util import find_spec
 from types import SimpleNamespace
 
-import jax
 import pytest
 
 from sut import UserError
@@ -63,16 +62,16 @@ def device(platform, capability=""):
 def test_each_platform_gets_a_sparse_back_end_and_no_other_platforms():
     devices = [device("tpu"), device("gpu", "9.0"), device("gpu", "7.5"), device("gpu", "gfx90a")]
     chosen = [resolve_kernels("auto", d) for d in devices]
-    assert chosen == ["megablox", "pallas", "tiled", "tiled"]
-    with pytest.raises(UserError, match="megablox cannot run on Some"):
+    assert chosen == ["megablox", "gpu", "tiled", "tiled"]
+    with pytest.raises(UserError, match="megablox cannot run, because it is not made for the Some"):
         resolve_kernels("megablox", device("gpu", "9.0"))
 
 
-def test_only_hopper_takes_the_mosaic_kernels():
-    with pytest.raises(UserError, match=r"mosaic (cannot run on Some|needs JAX)"):
-        resolve_kernels("mosaic", device("gpu", "8.0"))
-    with pytest.raises(UserError, match=r"mosaic (cannot run on Some|needs JAX)"):
-        resolve_kernels("mosaic", device("cpu"))
+def test_without_triton_a_gpu_gets_plain_xla_and_is_told_why(monkeypatch):
+    monkeypatch.setattr("sut.kernels.find_spec", lambda _: None)
+    assert resolve_kernels("auto", device("gpu", "9.0")) == "tiled"
+    with pytest.raises(UserError, match=r"jax-triton is missing, which sut's `cuda`"):
+        resolve_kernels("gpu", device("gpu", "9.0"))
 
 
 needs_gpu_compiler = pytest.mark.skipif(
@@ -82,20 +81,11 @@ needs_gpu_compiler = pytest.mark.skipif(
 
 @pytest.mark.slow
 @needs_gpu_compiler
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs a newer Mosaic GPU")
-def test_the_step_compiles_for_an_h100_with_the_mosaic_kernels():
-    sizes = ["mesh.expert=1", "model.width=64", "model.feed_forward.hidden=64"]
-    plan = planned("--topology", "h100", "model.kernels=mosaic", *sizes)["plan"]
-    assert (plan["kernels"], plan["sparse_kernel_calls"]) == ("mosaic", 6)
-
-
-@pytest.mark.slow
-@needs_gpu_compiler
 def test_the_step_compiles_for_h100s_and_never_waits_for_the_host(tmp_path):
     flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=jit_update"
     settings = ["mesh.expert=1", "mesh.fsdp=2", "model.dropout=0.1", "model.steps=2"]
     plan = planned("--topology", "h100-4", *settings, XLA_FLAGS=flags)["plan"]
-    assert (plan["kernels"], plan["fits"]) == ("pallas", True)
+    assert (plan["kernels"], plan["fits"]) == ("gpu", True)
     assert plan["mesh"] == {"data": 2, "fsdp": 2, "expert": 1}
     assert plan["host_decisions"] == 0
     assert 50 < plan["sparse_kernel_calls"] < plan["kernel_launches"] < 700
@@ -118,7 +108,8 @@ HLO = """
 
 %busy (b: f32[1,8]) -> f32[1,8] {
   %b = f32[1,8]{1,0} parameter(0)
-  ROOT %kernel = (bf16[4]{0}, /*index=1*/pred[2]{0}) custom-call(%b), custom_call_target="k"
+  %both = (f32[1,8]{1,0}, f32[99]{0}) tuple(%b, %b)
+  ROOT %kernel = (bf16[4]{0}, /*index=1*/pred[2]{0}) custom-call(%both#0), custom_call_target="k"
 }
 
 %body (stack: f32[6,8], x: f32[1,8], i: s32[]) -> f32[6,8] {

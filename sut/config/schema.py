@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -34,6 +35,12 @@ def _model_name(name: str) -> str:
     return name if name in SHIPPED_MODELS and not Path(name).exists() else located(name)
 
 
+def _stored_back_end(name: object) -> object:
+    """Stored configs may name the two back ends that `gpu` replaced."""
+    return "gpu" if name in ("pallas", "mosaic") else name
+
+
+BackEnd = Literal["auto", "native", "tiled", "gpu", "megablox", "reference"]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 AbsolutePaths = Annotated[str, AfterValidator(_all_absolute)]
@@ -134,9 +141,7 @@ class ModelConfig(Choosing):
     pair_encoder: Annotated[str, Chooses("pair encoder")] = "joint"
     attention: AttentionConfig = AttentionConfig()
     feed_forward: FeedForwardConfig = FeedForwardConfig()
-    kernels: Literal["auto", "native", "tiled", "pallas", "mosaic", "megablox", "reference"] = (
-        "auto"
-    )
+    kernels: Annotated[BackEnd, BeforeValidator(_stored_back_end)] = "auto"
     dtype: Literal["float32", "bfloat16"] = "float32"
     remat: bool = False
 

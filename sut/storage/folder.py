@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from sut.config import Config, EvalConfig, MeshConfig
 from sut.config.files import Overrides, as_words, differences, dump_config, load_config
 from sut.errors import UserError
+from sut.kernels import PLAIN_XLA
 from sut.model.halting.loop import has_weights
 from sut.model.weights import Weights
 from sut.storage.naming import not_a_model
@@ -57,10 +58,11 @@ class ModelFolder(ABC):
         return load_config(self.config)
 
     def read_config(self, overrides: Overrides = ()) -> Config:
-        """For inference. The mesh of training says nothing of this machine, so it is not kept."""
-        any_mesh = [f"mesh.{axis}={size}" for axis, size in MeshConfig()]
+        """For inference. The mesh and kernels of training may not suit this machine."""
         trained = self.trained_config()
-        config = load_config(self.config, [*any_mesh, *as_words(overrides)])
+        anywhere = [f"mesh.{axis}={size}" for axis, size in MeshConfig()]
+        anywhere += ["model.kernels=auto"] * (trained.model.kernels not in PLAIN_XLA)
+        config = load_config(self.config, [*anywhere, *as_words(overrides)])
         free = ["model.threshold", "model.kernels", "model.dtype", "model.attention.normaliser"]
         if trained.model.tied:
             free += ["model.steps", "model.log_steps"]

@@ -1,1 +1,134 @@
-"""Back ends for NVIDIA GPUs, in the two languages of Pallas: Triton and Mosaic GPU."""
+"""The NVIDIA back end. Each kernel reads which tokens are live, so the host decides nothing."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from sut.kernels.gpu import attention
+from sut.kernels.gpu.activation import trace_activation
+from sut.kernels.gpu.experts import Sorted, run_experts
+from sut.kernels.gpu.rows import map_rows
+from sut.kernels.gpu.sorting import sort_pairs, sort_tokens
+from sut.kernels.gpu.tuning import Tuning
+from sut.kernels.hashing import Seeds
+from sut.kernels.interface import (
+    Attended,
+    Experts,
+    ExpertWeights,
+    Live,
+    Pairs,
+    check_pairs,
+    merge_axes,
+    split_axis,
+    summing,
+)
+from sut.kernels.reference import Reference
+
+# A vocabulary's product is left to cuBLAS, which is faster, and every target token needs it.
+MAX_OUTPUTS = 8192
+
+
+class Fused(Live):
+    """A function that no kernel can run is left to XLA, which works on dead tokens too."""
+
+    skips_on_device = clears_dead_rows = True
+
+    def __init__(self, mask: Bool[Array, "batch length"], tuning: Tuning | None = None) -> None:
+        super().__init__(mask)
+        self.tuning = tuning or Tuning()
+        self.live = sort_tokens(self.tuning, mask.ravel())
+        self.tokens = self.live.groups
+
+    def like(self, mask: Bool[Array, "batch length"]) -> Live:
+        return type(self)(mask, self.tuning)
+
+    def run_rows(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
+        found = self._by_token(function, inputs, in_place=False)
+        return Reference(self.mask).map(function, *inputs) if found is None else found
+
+    def map_and_sum(self, function: Callable[..., tuple[Any, Any]], *inputs: PyTree) -> Any:
+        found = map_rows(
+            self.tuning, self.tokens, summing(function), merge_axes(inputs, 2), in_place=False
+        )
+        if found is None:
+            return Reference(self.mask).map_and_sum(function, *inputs)
+        return split_axis(found[0], self.mask.shape), found[1]
+
+    def update(self, function: Callable[..., Any], state: PyTree, *inputs: PyTree) -> Any:
+        found = self._by_token(function, (state, *inputs), in_place=True)
+        return Reference(self.mask).update(function, state, *inputs) if found is None else found
+
+    def attend(
+        self,
+        queries: Float[Array, "batch length k heads head_dim"],
+        attended: Attended,
+        *,
+        start: Int[Array, ""] | int,
+        causal: bool,
+        window: int | None,
+        dropout: float,
+        seeds: Seeds | None,
+    ) -> Float[Array, "batch length k heads head_dim"] | None:
+        if not attention.fits(self.tuning, queries, attended):
+            return None
+        options = attention.Options(self.tuning, causal, window, dropout)
+        attended.check(queries.shape, self.mask.shape)
+        return attention.attend(options, queries, self.live, attended, start, seeds)
+
+    def linear(
+        self,
+        x: Float[Array, "batch length inputs"],
+        kernel: Float[Array, "inputs outputs"],
+        bias: Float[Array, " outputs"] | None = None,
+    ) -> Float[Array, "batch length outputs"]:
+        if kernel.shape[1] > MAX_OUTPUTS or not self.mask.size:
+            return Reference(self.mask).linear(x, kernel, bias)
+        layer = ExpertWeights(kernel[None], None if bias is None else bias[None])
+        by, pairs = Sorted(self.tokens, self.tokens), Pairs(x[:, :, None])
+        check_pairs(self.mask, None, pairs)
+        return self._run(by, Experts([layer]), pairs, jnp.float32)[:, :, 0]
+
+    def map_experts(
+        self, experts: Experts, chosen: Int[Array, "batch length k"] | None, pairs: Pairs
+    ) -> Float[Array, "batch length *k outputs"]:
+        is_vocabulary = chosen is None and experts.layers[-1].kernel.shape[2] > MAX_OUTPUTS
+        if is_vocabulary or not self.mask.size:
+            return Reference(self.mask).map_experts(experts, chosen, pairs)
+        check_pairs(self.mask, chosen, pairs)
+        if chosen is None:
+            return self._run(Sorted(self.tokens, self.tokens), experts, pairs, pairs.x.dtype)
+        return self.run_experts(experts, chosen, pairs)
+
+    def run_experts(
+        self, experts: Experts, chosen: Int[Array, "batch length k"], pairs: Pairs
+    ) -> Float[Array, "batch length *k outputs"]:
+        count = len(experts.layers[0].kernel)
+        by_expert = sort_pairs(self.tuning, self.mask.ravel(), merge_axes(chosen, 2), count)
+        return self._run(Sorted(self.tokens, by_expert), experts, pairs, pairs.x.dtype)
+
+    def _run(self, by: Sorted, experts: Experts, pairs: Pairs, dtype: Any) -> Array:
+        k = len(by.pairs.order) // self.mask.size
+
+        def run(layers: Sequence[ExpertWeights], pairs: Pairs, activation: Any = None) -> Array:
+            rows = merge_axes(pairs, 3)
+            y = run_experts(self.tuning, activation, dtype, by, list(layers), *rows)
+            return split_axis(y, (*self.mask.shape, k) if pairs.gates is None else self.mask.shape)
+
+        if activation := trace_activation(experts, pairs):
+            return run(experts.layers, pairs, activation)
+        apart = Experts(
+            experts.layers, experts.activation and partial(self._by_pair, experts.activation)
+        )
+        return apart.run(lambda layer, x, gates: run([layer], Pairs(x, gates)), pairs)
+
+    def _by_pair(self, function: Callable[..., Array], x: Array, keys: Array | None) -> Array:
+        """`map`, where each of a token's `k` pairs is a row."""
+        live = self.like(jnp.broadcast_to(self.mask.reshape(-1, 1), (self.mask.size, x.shape[2])))
+        return split_axis(live.map(function, *merge_axes((x, keys), 2)), self.mask.shape)
+
+    def _by_token(self, function: Callable[..., Any], inputs: PyTree, in_place: bool) -> Any:
+        found = map_rows(self.tuning, self.tokens, function, merge_axes(inputs, 2), in_place)
+        return split_axis(found, self.mask.shape)

@@ -5,46 +5,37 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn
-from jaxtyping import Array, Float, Int
+import triton
+from jax.extend.core import Jaxpr
+from jaxtyping import Array
 
 from sut.kernels.gpu import jaxprs
+from sut.kernels.gpu.translation import ELEMENTWISE, Translator, can_translate, jit_lines
 from sut.kernels.interface import Experts, Pairs
 from sut.kernels.row_functions import ROWS
 
-Block = Float[Array, "rows columns"]
-Column = Int[Array, ""] | int
-
 
 class Activation(NamedTuple):
-    """Its methods take a block, the seeds of its rows and the place of its first column."""
+    """Its methods give Triton functions of a block of so many rows and columns."""
 
-    forward: Jaxpr
-    backward: Jaxpr
+    program: Jaxpr
+    gradient: Jaxpr
     width: int
+    has_seeds: bool
 
-    def apply(self, x: Block, seeds: Array | None, first: Column) -> Block:
-        return self._run(self.forward, x, seeds, first)[0]
+    def forward(self, rows: int, columns: int) -> triton.JITFunction:
+        """`(x, seeds, first column) -> activation`"""
+        return self._translated(self.program, rows, columns)
 
-    def pull_back(self, x: Block, seeds: Array | None, first: Column, dy: Block) -> list[Block]:
-        """The activation, and the cotangent of `x`."""
-        return self._run(self.backward, x, seeds, first, dy)
+    def backward(self, rows: int, columns: int) -> triton.JITFunction:
+        """`(x, seeds, cotangent, first column) -> (activation, cotangent of x)`"""
+        return self._translated(self.gradient, rows, columns, "dy")
 
-    def _run(
-        self, program: Jaxpr, x: Block, seeds: Array | None, first: Column, *rest: Block
-    ) -> list[Block]:
-        """Every array is given the block's shape, so broadcasts have nothing left to do."""
-
-        def rule(equation: JaxprEqn, *inputs: Array) -> Array:
-            if inputs:
-                return inputs[0]
-            axis, dtype = equation.params["dimension"], equation.params["dtype"]
-            if equation.params["shape"][axis] == 1:
-                return jnp.zeros((), dtype)
-            return (first + jax.lax.broadcasted_iota(int, x.shape, 1)).astype(dtype)
-
-        by_row = [] if seeds is None else [jax.lax.broadcast_in_dim(seeds, x.shape, [0])]
-        return [jnp.broadcast_to(y, x.shape) for y in jaxprs.run(program, rule, x, *by_row, *rest)]
+    def _translated(self, program: Jaxpr, rows: int, columns: int, *more: str) -> Any:
+        translator = Translator({ROWS: rows, self.width: columns}, {self.width: "first"})
+        results = translator.run(program, "x", *["seeds"] * self.has_seeds, *more)
+        lines = (*translator.lines, f"return {', '.join(results)}")
+        return jit_lines("activation", ("x", "seeds", *more, "first"), lines)
 
 
 def trace_activation(experts: Experts, pairs: Pairs) -> Activation | None:
@@ -66,12 +57,13 @@ def trace_activation(experts: Experts, pairs: Pairs) -> Activation | None:
     if forward.consts or not _is_elementwise(forward.jaxpr, width):
         return None
     backward = jax.make_jaxpr(both_passes)(x, seeds, x).jaxpr
-    return Activation(forward.jaxpr, backward, width) if _is_elementwise(backward, width) else None
+    if not _is_elementwise(backward, width):
+        return None
+    return Activation(forward.jaxpr, backward, width, seeds is not None)
 
 
 def _is_elementwise(program: Jaxpr, width: int) -> bool:
-    def has_rule(equation: JaxprEqn) -> bool:
-        sizes = set(jaxprs.shape_of(equation.outvars[0]))
-        return equation.primitive.name in ("broadcast_in_dim", "iota") and sizes <= {1, ROWS, width}
-
-    return jaxprs.can_run(program, has_rule)
+    names = {equation.primitive.name for equation in jaxprs.equations(program)}
+    sizes = {size for x in jaxprs.arrays(program) for size in x.shape}
+    is_plain = names <= {*ELEMENTWISE, "broadcast_in_dim", "iota"} and sizes <= {1, ROWS, width}
+    return width > 1 and is_plain and can_translate(program)
