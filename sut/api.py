@@ -74,5 +74,5 @@ def training(
     with claimed_trainer(settings, run, callbacks) as trainer:
         trainer.train(owns_process)
         same = [f"mesh.{axis}={size}" for axis, size in settings.mesh]
-        same.append(f"model.kernels={trainer.step.partitioner.kernels_name}")
+        same.append(f"model.kernels={settings.model.kernels}")
         yield TrainedModel.open(run.location, same, trainer.task)

@@ -1,4 +1,4 @@
-"""The doctor passes a sound back end and catches faulty ones, and training then falls back."""
+"""The doctor passes a sound back end and catches faulty ones, and every command then falls back."""
 
 import json
 
@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from sut import doctor
-from sut.doctor import comparing
+import sut
+from sut import doctor, kernels
+from sut.config.files import load_config
+from sut.doctor import comparing, fallback
 from sut.kernels.reference import Reference
 from sut.parallel import partitioner
 from tests.support import TIMED, TINY, read_metrics, small_config
@@ -46,7 +48,7 @@ class DoesNotCompile(Reference):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kernels", "problem"),
+    ("back_end", "problem"),
     [
         (WrongGradient, "it is off by"),
         (ReadsHaltedRows, "it gives numbers that are not finite"),
@@ -54,8 +56,8 @@ class DoesNotCompile(Reference):
         (DoesNotCompile, "RuntimeError: no kernel image"),
     ],
 )
-def test_a_faulty_back_end_is_caught(kernels, problem):
-    (finding,) = comparing.examine(small_config(), kernels, ["feed_forward"], shape=(2, 9))
+def test_a_faulty_back_end_is_caught(back_end, problem):
+    (finding,) = comparing.examine(small_config(), back_end, ["feed_forward"], shape=(2, 9))
     assert finding.problem.startswith(problem)
 
 
@@ -80,25 +82,76 @@ def test_the_command_passes_this_machines_back_end(command, one_check):
 
 def test_the_command_names_a_failure_and_exits_with_1(command, one_check, monkeypatch):
     monkeypatch.setattr(doctor, "select_kernels", lambda _: DoesNotCompile)
-    result = command("doctor", TINY, "model.kernels=pallas")
+    result = command("doctor", TINY, "model.kernels=gpu")
     assert result.status == 1
     assert "no kernel image" in result.out
-    assert "pallas kernels fail on this device. Set model.kernels=tiled" in result.err
+    assert "gpu kernels fail on this device. Set model.kernels=tiled" in result.err
 
 
-@pytest.mark.slow
-def test_training_on_an_accelerator_falls_back(command, finished_run, tmp_path, monkeypatch):
-    def select(name, *device):
-        return DoesNotCompile if name == "pallas" else sound(name, *device)
+class OnlyAtTheDoctorsShape(Reference):
+    def run_experts(self, *arguments):
+        if self.mask.shape != comparing.SHAPE:
+            raise RuntimeError("no kernel image")
+        return super().run_experts(*arguments)
 
-    sound, usual = doctor.select_kernels, doctor.resolve_kernels("auto")
-    monkeypatch.setattr(doctor, "_on_accelerator", lambda: True)
-    monkeypatch.setattr(doctor, "SHORT_FORM", ["feed_forward"])
-    monkeypatch.setattr(doctor, "FALLBACK", usual)  # Its programs are compiled already.
-    for module in (doctor, partitioner):
-        monkeypatch.setattr(module, "select_kernels", select)
-    result = command("train", TINY, "model.kernels=pallas", "--out", tmp_path / "run")
-    assert result.status == 0
-    assert "pallas kernels failed their check (feed_forward: RuntimeError" in result.err
+
+class WrongOutput(Reference):
+    def run_experts(self, *arguments):
+        return 2 * super().run_experts(*arguments)
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Call it with the back end that stands for `gpu`."""
+
+    def install(back_end):
+        def select(name, *device):
+            return back_end if kernels.resolve_kernels(name) == "gpu" else sound(name, *device)
+
+        sound = kernels.select_kernels
+        # In place of plain XLA, since its programs are compiled already.
+        monkeypatch.setattr(kernels, "FALLBACK", kernels.resolve_kernels("auto"))
+        monkeypatch.setattr(kernels, "PLAIN_XLA", (kernels.FALLBACK,))
+        monkeypatch.setattr(kernels, "failed", set())
+        monkeypatch.setattr(fallback, "_passed", set())
+        monkeypatch.setattr(fallback, "on_accelerator", lambda: True)
+        monkeypatch.setattr(fallback, "_used", lambda _: ["feed_forward"])
+        for module in (kernels, partitioner):
+            monkeypatch.setattr(module, "select_kernels", select)
+
+    return install
+
+
+@pytest.mark.parametrize("back_end", [DoesNotCompile, OnlyAtTheDoctorsShape])
+def test_training_goes_on_and_says_so_once(back_end, accelerator, command, finished_run, tmp_path):
+    accelerator(back_end)
+    result = command("train", TINY, "model.kernels=gpu", "--out", tmp_path / "run")
+    assert (result.status, result.err.count("gpu kernels failed on this device")) == (0, 1)
+    assert "RuntimeError: no kernel image" in result.err
     found, expected = (read_metrics(run)[-1] for run in (tmp_path / "run", finished_run))
     assert all(found[name] == expected[name] for name in expected if name not in TIMED)
+
+
+@pytest.mark.parametrize("back_end", [WrongOutput, OnlyAtTheDoctorsShape])
+def test_a_loaded_model_goes_on_and_says_so_once(back_end, accelerator, finished_run, capsys):
+    lines = ["(a (and b))\ta", "(not c)\t(not c)"]
+    expected = sut.load(finished_run).explain(lines)
+    accelerator(back_end)
+    for _ in range(2):
+        assert sut.load(finished_run, ["model.kernels=gpu"]).explain(lines) == expected
+    assert capsys.readouterr().err.count("gpu kernels failed on this device") == 1
+
+
+def test_a_fault_that_plain_xla_has_too_is_not_blamed_on_the_kernels(accelerator, capsys):
+    accelerator(Reference)
+    with pytest.raises(ZeroDivisionError):
+        fallback.compiled(lambda: 1 / 0, "gpu")
+    assert (kernels.failed, capsys.readouterr().err) == (set(), "")
+
+
+@pytest.mark.parametrize("old_name", ["pallas", "mosaic"])
+def test_a_run_stored_with_an_old_back_end_opens_on_any_machine(old_name, run):
+    stored = run / "config.yaml"
+    stored.write_text(stored.read_text().replace("kernels: auto", f"kernels: {old_name}"))
+    assert load_config(stored).model.kernels == "gpu"
+    assert sut.load(run).config.model.kernels == "auto"

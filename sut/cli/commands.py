@@ -14,12 +14,13 @@ from sut.cli import tables
 from sut.cli.shading import print_depths
 from sut.config.files import load_config
 from sut.data.corpus import ParallelFiles, read_aligned
-from sut.doctor import FALLBACK, diagnose, usual_preset
+from sut.doctor import diagnose, usual_preset
 from sut.errors import CheckFailedError, LineError, UserError, quote
 from sut.inference import comparing
 from sut.inference import sweep as sweeping
 from sut.inference.sampling import Seeds
 from sut.inference.trained import TrainedModel
+from sut.kernels import FALLBACK
 from sut.parallel import hosts
 from sut.storage.export_folder import ExportFolder
 from sut.storage.inputs import Inputs

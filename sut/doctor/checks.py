@@ -20,6 +20,8 @@ from sut.model import Block, HaltingHead, HaltingLoop, Stack, StackOutput, Step
 from sut.model.block import States
 from sut.model.decoding import CachedDecoder, KVCache
 
+SHORT_SOURCE = 13
+
 Mask = Bool[Array, "batch length"]
 Chosen = Int[Array, "batch length k"] | None
 
@@ -40,7 +42,9 @@ def _sublayer(
 ) -> tuple[PyTree, Chosen]:
     layer = getattr(block, name)
     if name != "feed_forward":
-        batch, length = mask.shape
+        if name == "cross_attention":  # Few keys take other kernels than self-attention's many.
+            other = other[:, :SHORT_SOURCE]
+        batch, length = other.shape[:2]
         real = jnp.arange(length)[None] < length - jnp.arange(batch)[:, None] % length
         layer = partial(layer, memory=layer.project_kv(other, kernels(real)))
     h, routing = block.residuals[name](layer, h, kernels(mask), jax.random.key(0))

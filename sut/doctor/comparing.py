@@ -42,7 +42,11 @@ class _Passes(NamedTuple):
 
 
 def examine(
-    config: ModelConfig, kernels: Kernels, names: Sequence[str] = (), shape: tuple[int, int] = SHAPE
+    config: ModelConfig,
+    kernels: Kernels,
+    names: Sequence[str] = (),
+    shape: tuple[int, int] = SHAPE,
+    gradients: bool = True,
 ) -> list[Finding]:
     """The named checks, or all, at the config's sizes: with no token halted, half, and all.
 
@@ -52,7 +56,7 @@ def examine(
 
     def finding(name: str) -> Finding:
         try:
-            return _compare(name, config, kernels, shape)
+            return _compare(name, config, kernels, shape, gradients)
         except Exception as error:  # Compilers and drivers fail in many ways, and all count.
             return Finding(name, None, None, f"{type(error).__name__}: {first_line(error)}")
 
@@ -60,8 +64,11 @@ def examine(
         return list(pool.map(finding, names or CHECKS))
 
 
-def _compare(name: str, config: ModelConfig, kernels: Kernels, shape: tuple[int, int]) -> Finding:
+def _compare(
+    name: str, config: ModelConfig, kernels: Kernels, shape: tuple[int, int], backward: bool
+) -> Finding:
     check, rng = CHECKS[name], np.random.default_rng(0)
+    check = check._replace(differentiable=check.differentiable and backward)
     module = nnx.eval_shape(lambda: check.build(config))
     wide = nnx.eval_shape(lambda: check.build(config.model_copy(update={"dtype": "float32"})))
     states = rng.standard_normal((2, *shape, config.width), np.float32)
@@ -110,7 +117,8 @@ def _both_passes(
         return check.run(with_weights(module, weights), kernels, x, other, live)
 
     if not check.differentiable:
-        return _Passes(run(weights, x, other)[0], None, None)
+        outputs, chosen = run(weights, x, other)
+        return _Passes(outputs, None, chosen)
     outputs, pull_back, chosen = jax.vjp(run, weights, x, other, has_aux=True)
     cotangents = jax.tree.map(lambda y: jax.random.normal(jax.random.key(0), y.shape), outputs)
     return _Passes(outputs, pull_back(cotangents), chosen)

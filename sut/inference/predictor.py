@@ -68,7 +68,7 @@ class Predictor:
         one_length: int = 0,
     ) -> None:
         self._records = records
-        self.decode, self.task, self.kernels = config.decode, task, partitioner.kernels
+        self.decode, self.task, self.partitioner = config.decode, task, partitioner
         self.model = abstract_model(config.model, task.symbols)
         self._searches, self._batch_tokens = task.symbols.end is not None, config.eval.batch_tokens
         self._run = Programs(
@@ -104,7 +104,7 @@ class Predictor:
     ) -> _Found:
         model, allowed = with_weights(self.model, weights), jnp.asarray(self.task.answer_tokens())
         best, depths, truncated, searched, nbest = search(
-            model, source, self.decode, allowed, threshold, self.kernels, seeds[:, 0]
+            model, source, self.decode, allowed, threshold, self.partitioner.kernels, seeds[:, 0]
         )
         encoder = {} if depths is None else {"encoder": depths}
         won, ran = encoder | {"decoder": best.depths}, encoder | {"decoder": searched}
@@ -147,7 +147,7 @@ class Predictor:
         self, weights: Weights, threshold: Float[Array, ""], source: Ids, target: Targets
     ) -> tuple[Float[Array, "batch targets choices"], dict[str, Ids], Recording | None]:
         model = with_weights(self.model, weights)
-        output = model(source, target, threshold=threshold, kernels=self.kernels)
+        output = model(source, target, threshold=threshold, kernels=self.partitioner.kernels)
         depths = {name: stack.depth for name, stack in output.stacks.items()}
         recording = record(output.stacks, source, target) if self._records else None
         return jax.nn.log_softmax(output.logits), depths, recording

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from sut.data.batching import inference_batches
 from sut.data.examples import Indices, Sequences
+from sut.doctor.fallback import compiled
 from sut.model import PADDING
 from sut.model.weights import Weights
 from sut.parallel import Partitioner
@@ -71,15 +73,20 @@ class Programs:
         padded = [np.pad(x, spare, constant_values=PADDING) for x in ids]
         fixed = (weights, np.float32(threshold))
         if shapes not in self._compiled:
-            blank = [self._partitioner.put_rows(np.full_like(x, PADDING)) for x in padded]
-            program = self._compiled[shapes] = self._function.lower(*fixed, *blank).compile()
-            # The first call sets up its kernels. Padding alone makes that call short.
-            jax.block_until_ready(program(*fixed, *blank))
+            build = partial(self._compile, fixed, padded)
+            self._compiled[shapes] = compiled(build, self._partitioner.kernels_name)
         placed = jax.block_until_ready([self._partitioner.put_rows(x) for x in padded])
         start = time.perf_counter()
         results = jax.device_get(self._compiled[shapes](*fixed, *placed))
         seconds = time.perf_counter() - start
         return jax.tree.map(lambda x: x[:rows], results), seconds
+
+    def _compile(self, fixed: tuple[Any, ...], ids: list[np.ndarray]) -> jax.stages.Compiled:
+        blank = [self._partitioner.put_rows(np.full_like(x, PADDING)) for x in ids]
+        program = self._function.lower(*fixed, *blank).compile()
+        # The first call sets up its kernels. Padding alone makes that call short.
+        jax.block_until_ready(program(*fixed, *blank))
+        return program
 
     def _batches(
         self, lengths: Int[np.ndarray, " examples"], tokens: int, new_tokens: int

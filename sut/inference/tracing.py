@@ -78,7 +78,7 @@ class Tracer:
     def __init__(
         self, config: Config, task: Task, partitioner: Partitioner, one_length: int = 0
     ) -> None:
-        self.task, self.kernels = task, partitioner.kernels
+        self.task, self.partitioner = task, partitioner
         self.model = abstract_model(config.model, task.symbols)
         self._batch_tokens = config.eval.batch_tokens
         self._programs = {
@@ -115,7 +115,11 @@ class Tracer:
         target: Ids,
     ) -> Recording:
         _, stacks = with_weights(self.model, weights).read_out(
-            source, target, threshold=threshold, kernels=self.kernels, hidden_states=hidden_states
+            source,
+            target,
+            threshold=threshold,
+            kernels=self.partitioner.kernels,
+            hidden_states=hidden_states,
         )
         return record(stacks, source, target, hidden_states)
 

@@ -15,6 +15,7 @@ from sut.config.files import Overrides, load_config
 from sut.data.corpus import read_aligned
 from sut.data.examples import Examples, Sequences
 from sut.data.lengths import check_examples, check_length
+from sut.doctor.fallback import check_kernels
 from sut.errors import UserError
 from sut.inference.likelihood import Scorer
 from sut.inference.prediction import Prediction, predictions
@@ -90,6 +91,7 @@ class TrainedModel:
         if trained.halting_rule != config.model.halting_rule:  # Its halting head is left behind.
             stored = weights_of(abstract_model(trained, task.symbols))
         weights, updates = folder.read_weights(Partitioner(config).placed(stored), config.eval)
+        check_kernels(config.model, training=False)
         return cls(config, task, {name: weights[name] for name in needed}, updates)
 
     def with_weights(self, weights: Weights, updates: list[int]) -> Self:

@@ -11,9 +11,8 @@ from jaxtyping import Array, PyTree, Shaped
 
 from sut import aliases
 from sut.config import Config
-from sut.kernels import Kernels, resolve_kernels, select_kernels
+from sut.kernels import FALLBACK, FASTEST, Kernels, resolve_kernels, select_kernels, why_unavailable
 from sut.kernels.exchange import Exchange
-from sut.kernels.native.library import why_unavailable
 from sut.model import VocabSpec
 from sut.model.parameters import Axes
 from sut.model.weights import Weights, abstract_model, axes_of
@@ -33,23 +32,28 @@ class Partitioner:
         self._model = config.model
         self.mesh = make_mesh(config, devices or jax.devices())
         self.device: jax.Device = self.mesh.devices.flat[0]
-        self.use_kernels(config.model.kernels)
+        resolve_kernels(config.model.kernels, self.device)  # Refuses one that cannot run here.
         self.rows = NamedSharding(self.mesh, ROWS)
         self.everywhere = NamedSharding(self.mesh, EVERYWHERE)
 
-    def use_kernels(self, name: str) -> None:
-        """For programs that are traced from now on."""
-        self.kernels_name = resolve_kernels(name, self.device)
-        self.kernels: Kernels = select_kernels(self.kernels_name, self.device)
-        if self.mesh.shape["expert"] > 1:
-            self.kernels = partial(Exchange, kernels=self.kernels, axis="expert")
+    @property
+    def kernels_name(self) -> str:
+        """Asked anew for each program, since a back end that fails gives way to plain XLA."""
+        return resolve_kernels(self._model.kernels, self.device)
+
+    @property
+    def kernels(self) -> Kernels:
+        kernels = select_kernels(self.kernels_name, self.device)
+        is_split = self.mesh.shape["expert"] > 1
+        return partial(Exchange, kernels=kernels, axis="expert") if is_split else kernels
 
     def describe(self) -> str:
         text = f"{self.kernels_name} kernels on {self.mesh.size} × {self.device.device_kind}"
         axes = ", ".join(f"{name} {size}" for name, size in self.mesh.shape.items())
         text += f" ({axes})" * (self.mesh.size > 1)
-        if self.device.platform == "cpu" and self.kernels_name == "tiled" and why_unavailable():
-            text += f"; the faster native ones are unavailable, because {why_unavailable()}"
+        fastest = FASTEST.get(self.device.platform, FALLBACK)
+        if self.kernels_name == FALLBACK and (problem := why_unavailable(fastest, self.device)):
+            text += f"; the faster {fastest} ones are unavailable, because {problem}"
         return text
 
     def specs(self, state: PyTree) -> Any:

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from sut.doctor import working_kernels
+from sut.doctor.fallback import check_kernels
 from sut.errors import DivergedError, StoppedError
 from sut.inference.trained import TrainedModel
 from sut.model.weights import weights_of
@@ -58,10 +58,7 @@ class Trainer:
 
     def train(self, owns_process: bool = True) -> None:
         """A second Ctrl-C kills a process that the trainer owns."""
-        partitioner = self.step.partitioner
-        partitioner.use_kernels(
-            working_kernels(self.config.model, partitioner.kernels_name, self.display.note)
-        )
+        check_kernels(self.config.model, training=True)
         try:
             with Interrupts(owns_process) as interrupts, self.display:
                 signal = self._take_updates(interrupts)

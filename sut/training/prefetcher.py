@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from sut.data.batching import Batch, TrainingBatches
+from sut.doctor.fallback import compiled
 from sut.tasks import Task
 from sut.training.metrics import Metrics
 from sut.training.speed import Speedometer
@@ -43,7 +44,8 @@ class Prefetcher:
             self.wait()
             self.announce(f"compiling for batches of {shapes[0][0]} × {shapes[0][1]} tokens")
             with self.speed.paused():
-                self._programs[shapes] = self.step.compile(shapes)
+                build = partial(self.step.compile, shapes)
+                self._programs[shapes] = compiled(build, self.step.partitioner.kernels_name)
         state, metrics = self._programs[shapes](state, batch, np.int32(done), self._signals(signal))
         self.wait()
         self._running = (done + 1, metrics)
