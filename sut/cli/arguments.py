@@ -141,7 +141,7 @@ def build_parser() -> argparse.ArgumentParser:
     hardware.add_argument(
         "--topology",
         metavar="NAME",
-        help="or for GPUs or TPUs: a100, h100, h200, h100-8, v5e-8, v5p:2x4x4 and the like",
+        help="or for GPUs or TPUs: a100, l40s, h100, h200, b200, h100-8, v5e-8, v5p:2x4x4",
     )
     add("config", "config", "config", "Print the config, with every key.")
     presets = commands.add_parser("presets", help="List the presets.")

@@ -11,25 +11,31 @@ from jax.experimental import topologies
 
 from sut.errors import UserError, quote
 
-MOST_GPUS, GPUS_IN_A_HOST = 512, 8
+MAX_GPUS, GPUS_IN_A_HOST = 512, 8
 
 
 class Gpu(NamedTuple):
     kind: str
-    capability: int
+    capability: tuple[int, int]
     cores: int
-    memory_bytes: int
+    memory_mib: int
     bytes_per_second: float
-    shared_bytes_per_core: int
-    l2_bytes: int
+    shared_kib_per_core: int
+    l2_mib: int
     gigahertz: float
 
+    @property
+    def memory_bytes(self) -> int:
+        return self.memory_mib * 2**20
 
-# The SXM parts.
+
+# The SXM parts, but for the L40S, which has none.
 GPUS = {
-    "a100": Gpu("NVIDIA A100-SXM4-80GB", 8, 108, 80 * 2**30, 2.04e12, 167936, 40 * 2**20, 1.41),
-    "h100": Gpu("NVIDIA H100 80GB HBM3", 9, 132, 81559 * 2**20, 3.35e12, 233472, 50 * 2**20, 1.98),
-    "h200": Gpu("NVIDIA H200", 9, 132, 143771 * 2**20, 4.8e12, 233472, 60 * 2**20, 1.98),
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", (8, 0), 108, 81920, 2.04e12, 164, 40, 1.41),
+    "l40s": Gpu("NVIDIA L40S", (8, 9), 142, 46068, 0.864e12, 100, 96, 2.52),
+    "h100": Gpu("NVIDIA H100 80GB HBM3", (9, 0), 132, 81559, 3.35e12, 228, 50, 1.98),
+    "h200": Gpu("NVIDIA H200", (9, 0), 132, 143771, 4.8e12, 228, 60, 1.98),
+    "b200": Gpu("NVIDIA B200", (10, 0), 148, 183359, 7.7e12, 228, 126, 1.965),
 }
 
 
@@ -39,10 +45,10 @@ def find_gpu(topology: str) -> tuple[Gpu, int] | None:
     if name not in GPUS:
         return None
     devices = int(count) if re.fullmatch("[0-9]{1,3}", count) else int(not dash)
-    if not 0 < devices <= MOST_GPUS or (devices > GPUS_IN_A_HOST and devices % GPUS_IN_A_HOST):
+    if not 0 < devices <= MAX_GPUS or (devices > GPUS_IN_A_HOST and devices % GPUS_IN_A_HOST):
         raise UserError(
             f"{quote(topology)} is no set of GPUs. Give {name}, or {name}-N for N of them: up to "
-            f"{GPUS_IN_A_HOST} on one host, or whole hosts up to {MOST_GPUS}."
+            f"{GPUS_IN_A_HOST} on one host, or whole hosts up to {MAX_GPUS}."
         )
     return GPUS[name], devices
 
@@ -64,7 +70,7 @@ def _cuda_folder() -> Path:
     nvidia = find_spec("nvidia")
     places = (nvidia and nvidia.submodule_search_locations) or ()
     found = [path.parents[1] for place in places for path in Path(place).glob("cu13/bin/ptxas")]
-    if not found or not find_spec("jax_cuda13_plugin"):
+    if not found or not (find_spec("jax_cuda13_plugin") and find_spec("jax_triton")):
         raise UserError(
             "--topology needs the GPU compiler. Install sut with its `gpu-compiler` extra."
         )
@@ -73,7 +79,7 @@ def _cuda_folder() -> Path:
 
 def _description(gpu: Gpu) -> str:
     """XLA's `GpuTargetConfigProto`, as text."""
-    hopper = gpu.capability == 9
+    (major, minor), shared_bytes = gpu.capability, 1024 * gpu.shared_kib_per_core
     return f"""
         platform_name: "CUDA"
         device_description_str: "{gpu.kind}"
@@ -81,21 +87,21 @@ def _description(gpu: Gpu) -> str:
         gpu_device_info {{
           name: "{gpu.kind}"
           cuda_compute_capability {{
-            major: {gpu.capability}
-            feature_extension: {"ACCELERATED_FEATURES" if hopper else "NONE"}
+            major: {major} minor: {minor}
+            feature_extension: {"ACCELERATED_FEATURES" if major >= 9 else "NONE"}
           }}
           core_count: {gpu.cores}
-          fpus_per_core: {128 if hopper else 64}
+          fpus_per_core: {64 if gpu.capability == (8, 0) else 128}
           clock_rate_ghz: {gpu.gigahertz}
           device_memory_size: {gpu.memory_bytes}
           memory_bandwidth: {int(gpu.bytes_per_second)}
-          l2_cache_size: {gpu.l2_bytes}
-          shared_memory_per_core: {gpu.shared_bytes_per_core}
-          shared_memory_per_block_optin: {gpu.shared_bytes_per_core - 1024}
+          l2_cache_size: {gpu.l2_mib * 2**20}
+          shared_memory_per_core: {shared_bytes}
+          shared_memory_per_block_optin: {shared_bytes - 1024}
           shared_memory_per_block: 49152
           threads_per_warp: 32
           threads_per_block_limit: 1024
-          threads_per_core_limit: 2048
+          threads_per_core_limit: {1536 if gpu.capability == (8, 9) else 2048}
           registers_per_block_limit: 65536
           registers_per_core_limit: 65536
           block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535

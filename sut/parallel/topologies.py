@@ -65,5 +65,5 @@ def _parse(name: str) -> tuple[str, str]:
     raise UserError(
         f"{quote(name)} is not a topology. Give v5e-N or v6e-N, with N one of "
         f"{', '.join(map(str, _GRIDS))}, or a generation and its grid of chips, as v5p:2x4x4. "
-        "For GPUs, give a100, h100 or h200, or h100-8 for eight."
+        "For GPUs, give a100, l40s, h100, h200 or b200, or h100-8 for eight."
     )

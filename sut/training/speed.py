@@ -20,6 +20,8 @@ _PEAKS = {
     "TPU v5": 459,
     "TPU v6 lite": 918,
     "NVIDIA A100": 312,
+    "NVIDIA L40S": 362,
+    "NVIDIA B200": 2250,
     "NVIDIA H100 80GB HBM3": 989,
     "NVIDIA H100 NVL": 835,
     "NVIDIA H100 PCIe": 756,
