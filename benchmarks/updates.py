@@ -36,7 +36,8 @@ class Update:
     def _update(self, state: TrainState, ids: Ids) -> tuple[TrainState, Array, StackDepths]:
         """The new state, the MACs, and each stack's mean depth."""
         model = self.step.model
-        batch = Batch(ids, ids[:, : model.target_length(ids.shape[1])])  # type: ignore[arg-type]
+        source = ids[:, :1] if model.config.layout == "decoder" else ids
+        batch = Batch(source, ids[:, : model.target_length(ids.shape[1])])  # type: ignore[arg-type]
         state, metrics = self.step.update(state, batch, jnp.ones((), int), jnp.zeros(1, int))
         counts = {name: metrics[f"depths/{name}"] for name in model.config.stacks}
         steps = jnp.arange(1, model.config.steps + 1)
