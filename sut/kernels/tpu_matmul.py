@@ -11,7 +11,7 @@ from sut.kernels.interface import ExpertWeights, keep_rows
 
 LANES = 128  # Each side of a tile is a multiple of this.
 LARGEST_TILE = 512
-_Tiling = tuple[int, int, int]  # Rows, inputs and outputs.
+_Tiling = tuple[int, int, int]  # Of one product: its rows, its inputs and its outputs.
 
 
 def grouped_matmul(
@@ -49,7 +49,9 @@ def _backward(
     x, layer, sizes = saved
     tiling, kernel = _tiling(len(x), layer), layer.kernel.astype(x.dtype)
     left, right = _padded(x, tiling), _padded(dy, tiling)
-    dx = gmm(right, kernel, sizes, x.dtype, tiling, transpose_rhs=True, interpret=interpret)
+    # The first product sums over the layer's outputs. `tgmm` names its axes as the layer does.
+    swapped = (tiling[0], tiling[2], tiling[1])
+    dx = gmm(right, kernel, sizes, x.dtype, swapped, transpose_rhs=True, interpret=interpret)
     d_kernel = tgmm(left.T, right, sizes, layer.kernel.dtype, tiling, interpret=interpret)
     d_bias = None
     if layer.bias is not None:
