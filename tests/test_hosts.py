@@ -146,17 +146,15 @@ def test_incomplete_whereabouts_are_refused(refused, monkeypatch):
 @pytest.mark.parametrize(
     ("tasks", "visible", "others", "expected"),
     [
-        ("1(x4)", "0,1,2,3", {"SLURM_LOCALID": "0"}, [0, 1, 2, 3]),
+        ("1(x4)", "0,1,2,3", {"SLURM_LOCALID": "0"}, []),  # All of them.
+        ("1(x4)", "0,1", {"SLURM_LOCALID": "0", "SLURM_GPUS_PER_TASK": "h100:2"}, []),
+        ("1(x4)", "0,1", {"SLURM_LOCALID": "0", "JAX_LOCAL_DEVICE_IDS": "1"}, None),
         ("4(x2)", "0,1,2,3", {"SLURM_GPUS_ON_NODE": "4"}, [1]),
         ("2(x2)", "4,5,6,7", {}, [2, 3]),
         ("1,2,4(x2)", "0,1,2,3", {}, [2, 3]),
-        # With --gpus-per-task, Slurm shows each task only its own.
-        ("4(x2)", "3", {}, [0]),
-        ("2(x2)", "2,3", {"SLURM_GPUS_ON_NODE": "4"}, [0, 1]),
-        ("2(x2)", "0,1", {"SLURM_GPUS_PER_TASK": "h100:2"}, [0, 1]),
         ("4(x2)", "0,1,2,3", {"SLURM_GPUS_PER_TASK": "1"}, [1]),  # And --gpu-bind=none.
         ("1(x2)", "", {"SLURM_LOCALID": "0"}, []),
-        ("4(x2)", "", {}, None),
+        ("4(x2)", "", {}, [1]),
         ("2(x2)", "0,1,2,3", {"JAX_LOCAL_DEVICE_IDS": "3"}, None),
     ],
 )
@@ -168,9 +166,20 @@ def test_slurm_tasks_share_out_the_gpus_of_a_node(monkeypatch, tasks, visible, o
         assert initialize.call_args.kwargs["local_device_ids"] == expected
 
 
-def test_more_slurm_tasks_than_gpus_are_refused():
-    with pytest.raises(UserError, match="4 tasks for 2 GPUs"):
-        slurm.own_gpus({"SLURM_STEP_TASKS_PER_NODE": "4", "CUDA_VISIBLE_DEVICES": "0,1"})
+@pytest.mark.parametrize(
+    ("visible", "others", "message"),
+    [
+        ("0", {"SLURM_GPUS_ON_NODE": "1"}, "2 tasks for 1 GPUs.*--ntasks-per-node=1"),
+        ("0", {"SLURM_GPUS_PER_TASK": "1"}, "sees 1 of the 2 GPUs.*NCCL.*--gpu-bind=none"),
+        ("0,1", {"SLURM_GPUS_PER_TASK": "h100:1,a100:1"}, "sees 2 of the 4 GPUs"),
+        ("2,3", {"SLURM_GPUS_ON_NODE": "4"}, "sees 2 of the 4 GPUs"),  # --gpu-bind=closest
+        ("0,1", {"JAX_LOCAL_DEVICE_IDS": "0"}, r"which are \[1\].*Unset it"),
+    ],
+)
+def test_slurm_tasks_that_could_share_a_gpu_or_not_reach_one_are_refused(visible, others, message):
+    variables = {"SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_LOCALID": "1"}
+    with pytest.raises(UserError, match=message):
+        slurm.own_gpus(variables | {"CUDA_VISIBLE_DEVICES": visible} | others)
 
 
 @pytest.fixture
