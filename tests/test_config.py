@@ -1,4 +1,5 @@
 import re
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -235,3 +236,18 @@ def test_a_config_knows_what_only_a_preset_set(tmp_path):
     assert not is_chosen(tmp_path / "plain.yaml")
     assert is_chosen(tmp_path / "own.yaml")
     assert is_chosen("translate-small", ["data.max_train_length=48"])
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "data.max_length",
+        "data.block_size",
+        "data.max_train_length",
+        "model.attention.pattern_width",
+    ],
+)
+def test_a_row_may_have_32768_tokens(key):
+    assert attrgetter(key)(load_config("language-small", [f"{key}=32768"])) == 32768
+    with pytest.raises(UserError, match=r"32,?768"):
+        load_config("language-small", [f"{key}=32769"])

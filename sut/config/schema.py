@@ -41,6 +41,8 @@ def _stored_back_end(name: object) -> object:
 
 
 BackEnd = Literal["auto", "native", "tiled", "gpu", "megablox", "reference"]
+MAX_LENGTH = 32_768  # Of a row, in tokens.
+
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 AbsolutePaths = Annotated[str, AfterValidator(_all_absolute)]
@@ -82,7 +84,7 @@ class AttentionConfig(ExpertsConfig):
     positions: Annotated[str, Chooses("position scheme")] = "relative"
     window: NonNegativeInt = 8
     pattern: Annotated[str, AfterValidator(read_pattern)] = "dense"
-    pattern_width: Annotated[int, Field(gt=0, le=8192)] = 8
+    pattern_width: Annotated[int, Field(gt=0, le=MAX_LENGTH)] = 8
     pattern_seed: Seed = 0
     combine: Literal["turns", "union", "heads"] = "turns"
     normaliser: Literal["softmax", "hardmax", "sparsemax"] = "softmax"
@@ -176,7 +178,7 @@ class DataConfig(Choosing):
     task: Annotated[str, Chooses("task")] = "logic"
     path: DataPath | None = None
     split: str | None = None
-    max_length: Annotated[int, Field(gt=0, le=8192)] = 512
+    max_length: Annotated[int, Field(gt=0, le=MAX_LENGTH)] = 512
     # Logic.
     notation: Literal["brackets", "prefix"] = "brackets"
     generated_pairs: Annotated[int, Field(ge=1000, le=10_000_000)] = 500_000
@@ -184,8 +186,8 @@ class DataConfig(Choosing):
     generated_tests: PositiveInt | None = None
     augment: bool = False
     # The synthetic tasks.
-    length: Annotated[int, Field(ge=2, le=4096)] = 16
-    test_length: Annotated[int, Field(ge=2, le=4096)] | None = None
+    length: Annotated[int, Field(ge=2, le=MAX_LENGTH)] = 16
+    test_length: Annotated[int, Field(ge=2, le=MAX_LENGTH)] | None = None
     symbols: Annotated[int, Field(ge=2, le=4096)] = 32
     # Files of the user's own.
     train: AbsolutePaths | None = None
@@ -197,7 +199,7 @@ class DataConfig(Choosing):
     target_field: str | None = None
     header: bool | None = None
     # Running text.
-    block_size: Annotated[int, Field(gt=1, le=8192)] | None = None
+    block_size: Annotated[int, Field(gt=1, le=MAX_LENGTH)] | None = None
     # Translation.
     source_lang: Language = "en"
     target_lang: Language = "de"
@@ -207,7 +209,7 @@ class DataConfig(Choosing):
     vocabulary: DataPath | None = None
     vocabulary_size: Annotated[int, Field(ge=4, le=2**16)] = 8000
     vocabulary_pairs: PositiveInt = 1_000_000
-    max_train_length: Annotated[int, Field(gt=1, le=8192)] = 256
+    max_train_length: Annotated[int, Field(gt=1, le=MAX_LENGTH)] = 256
     max_ratio: Annotated[float, Field(ge=1)] | None = None
     cache: AbsolutePath | None = None
     tfds_dir: AbsolutePath | None = None
