@@ -33,15 +33,24 @@ def row_seeds(key: Key, rate: float, shape: tuple[int, ...]) -> Seeds | None:
     return derive(derive(first, jnp.arange(math.prod(shape)).reshape(shape)), second)
 
 
-def dropout(x: Float[Array, "..."], rate: float, seeds: Seeds | None) -> Float[Array, "..."]:
-    """`seeds` comes from `row_seeds`, and covers the leading axes of `x`."""
+def dropout(
+    x: Float[Array, "..."],
+    rate: float,
+    seeds: Seeds | None,
+    counter: Int[Array, "..."] | None = None,
+) -> Float[Array, "..."]:
+    """`seeds` comes from `row_seeds`, and covers the leading axes of `x`.
+
+    A seed's entries are counted in order, unless `counter` gives their places in a larger whole.
+    """
     if seeds is None:
         return x
     own_axes = range(seeds.ndim, x.ndim)
-    shape = (1,) * seeds.ndim + x.shape[seeds.ndim :]
-    counter = jnp.zeros(shape, int)
-    for axis in own_axes:
-        counter = counter * shape[axis] + jax.lax.broadcasted_iota(int, shape, axis)
+    if counter is None:
+        shape = (1,) * seeds.ndim + x.shape[seeds.ndim :]
+        counter = jnp.zeros(shape, int)
+        for axis in own_axes:
+            counter = counter * shape[axis] + jax.lax.broadcasted_iota(int, shape, axis)
     kept = survives(jnp.expand_dims(seeds, own_axes), counter, rate)
     return jnp.where(kept, x * (1 / (1 - rate)), 0)
 

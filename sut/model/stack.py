@@ -26,6 +26,7 @@ from sut.model.step_inputs import Injection, StepEmbedding
 from sut.model.walk import Visit, Walk
 
 StatesByStep = Float[Array, "steps batch length width"]
+Documents = Int[Array, "batch length"] | None
 
 
 class Choices(NamedTuple):
@@ -89,15 +90,21 @@ class Stack(nnx.Module):
         kernels: Kernels | None = None,
         hidden_states: bool = False,
         unrolling: Unrolling | None = None,
+        documents: Documents = None,
     ) -> StackOutput:
-        """`threshold` and `kernels` default to the config's. A `key` turns dropout on."""
+        """`threshold` and `kernels` default to the config's. A `key` turns dropout on.
+
+        In self-attention a token sees only those with its own number in `documents`. The numbers
+        must never fall along a row, padding included.
+        """
         config, rule = self.config, self.loop.rule
         kernels = kernels or select_kernels(config.kernels)
-        walk = Walk(self, self.on_sequences(source, key, kernels), mask, kernels, config.remat)
+        run_block = self.on_sequences(source, key, kernels, documents)
+        walk = Walk(self, run_block, mask, kernels, config.remat)
         walked = walk(
             x,
             config.threshold if threshold is None else threshold,
-            step_limits(config, mask, self.causal),
+            step_limits(config, mask, self.causal, documents),
             carry=[block.self_attention.empty_kv(mask) for block in self.blocks],
             unroll=key is not None,
             keep_states=hidden_states or rule.scores_every_step,
@@ -144,7 +151,7 @@ class Stack(nnx.Module):
         }
 
     def on_sequences(
-        self, source: StackOutput | None, key: Key, kernels: Kernels
+        self, source: StackOutput | None, key: Key, kernels: Kernels, documents: Documents = None
     ) -> Callable[[Visit, KeyValues | None], tuple[States, KeyValues, dict[str, Routing]]]:
         """How a `Walk` runs a block on whole sequences. It carries their keys and values."""
         sources = self.project_source_kv(source, kernels)
@@ -154,8 +161,8 @@ class Stack(nnx.Module):
             stale = at.changed & at.live.mask.any(1, keepdims=True)
             own = at.block.project_kv(at.offered, at.live if old is None else kernels(stale), old)
             block_key = fold_in(key, at.layer % self.config.layers)
-            source = sources[at.place]
-            h, routers = at.block(at.h, own, source, at.live, block_key, 0, at.layer, at.kept)
+            seen, source = own._replace(documents=documents), sources[at.place]
+            h, routers = at.block(at.h, seen, source, at.live, block_key, 0, at.layer, at.kept)
             return h, own, routers
 
         return run_block

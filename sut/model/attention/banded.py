@@ -64,9 +64,9 @@ def _nearby(memory: KeyValues, starts: Array, slots: int, reach: int, star: bool
         relay = jnp.broadcast_to(ring, (*shape[:2], 1))
         places = jnp.concatenate([places % jnp.maximum(ring, 1), relay], axis=2)
     row = jnp.arange(batch)[:, None, None]
-    keys, values, mask = (x[row, places.clip(0, positions - 1)] for x in memory)
+    near = jax.tree.map(lambda x: x[row, places.clip(0, positions - 1)], memory)
     lengths = jnp.broadcast_to(length[:, 0], shape[:2])
-    return KeyValueSlice(KeyValues(keys, values, mask & exists), places, lengths)
+    return KeyValueSlice(near._replace(mask=near.mask & exists), places, lengths)
 
 
 def _block_size(reach: int) -> int:

@@ -18,6 +18,7 @@ from sut.model.dropout import dropout
 Queries = Float[Array, "groups rows k heads head_dim"]
 Position = Int[Array, "groups rows"]
 Features = Float[Array, "groups rows features"] | None  # For a scheme that weighs keys itself.
+Documents = Int[Array, "groups rows"] | None
 
 
 class DotProduct(NamedTuple):
@@ -27,6 +28,7 @@ class DotProduct(NamedTuple):
     positions: PositionScheme | None  # Cross-attention has none, and no pattern.
     relative: Float[Array, "heads head_dim offsets"] | None
     layer: Layer
+    row_length: int | None = None  # Given where keys come in slices, for the same dropout as whole.
 
     def __call__(
         self,
@@ -35,6 +37,7 @@ class DotProduct(NamedTuple):
         position: Position,
         seeds: Seeds | None,
         features: Features = None,
+        documents: Documents = None,
     ) -> Queries:
         """Axes: group, query position i, expert slot k, head, head dimension, key position j."""
         q = queries * self.config.head_dim**-0.5
@@ -47,6 +50,8 @@ class DotProduct(NamedTuple):
         if self.positions and (bias := self.positions.bias(i, j)) is not None:
             scores += bias[:, :, :, None]
         visible = self._visible(keys, position)[:, :, :, None]
+        if documents is not None and keys.memory.documents is not None:
+            visible &= (documents[..., None] == keys.memory.documents[:, None])[:, None, :, None]
         if self.positions and self.positions.defines("weigh"):
             weights = self.positions.weigh(scores, visible, (j - i)[:, :, :, None], features)
             weights = self.positions.checked("weigh", weights, scores)
@@ -55,13 +60,20 @@ class DotProduct(NamedTuple):
         if self.config.most_tokens:  # A user's own mask may leave a token nothing to see.
             weights = jnp.where(visible, weights, 0)
         if seeds is not None:
-            by_query = weights.swapaxes(1, 2)
-            weights = dropout(by_query, self.dropout, seeds).swapaxes(1, 2)
+            by_query, counter = weights.swapaxes(1, 2), self._counter(q, keys)
+            weights = dropout(by_query, self.dropout, seeds, counter).swapaxes(1, 2)
         return jnp.einsum("ghikj,gjhd->gikhd", weights.astype(q.dtype), keys.memory.values)
 
     @property
     def pattern(self) -> str:
         return "dense" if self.positions is None else self.config.pattern
+
+    def _counter(self, q: Queries, keys: KeyValueSlice) -> Int[Array, "groups 1 heads k j"] | None:
+        if self.row_length is None:
+            return None
+        k, heads = q.shape[2:4]
+        slot = jnp.arange(heads * k).reshape(1, 1, heads, k, 1)
+        return slot * self.row_length + keys.places[:, None, None, None]
 
     def _visible(
         self, keys: KeyValueSlice, position: Position

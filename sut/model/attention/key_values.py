@@ -14,6 +14,7 @@ class KeyValues(NamedTuple):
     keys: Float[Array, "batch positions heads head_dim"]
     values: Float[Array, "batch positions heads head_dim"]
     mask: Bool[Array, "batch positions"]
+    documents: Int[Array, "batch positions"] | None = None  # Of a packed row, in self-attention.
 
 
 class KeyValueSlice(NamedTuple):

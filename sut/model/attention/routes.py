@@ -1,5 +1,6 @@
 """The ways to run dot-product attention on live tokens. They all give the same result."""
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,14 +10,14 @@ from sut.kernels import Live
 from sut.kernels.hashing import Seeds
 from sut.kernels.interface import Attended
 from sut.model.attention import banded
-from sut.model.attention.dot_product import DotProduct, Features, Position, Queries
+from sut.model.attention.dot_product import Documents, DotProduct, Features, Position, Queries
 from sut.model.attention.geometric import Geometric
 from sut.model.attention.key_values import CacheView, KeyValues
 from sut.model.attention.relative import within_reach
 
 Memory = KeyValues | CacheView
 Start = Int[Array, ""] | int
-_OfTokens = tuple[Position, Seeds | None, Features]
+_OfTokens = tuple[Position, Seeds | None, Features, Documents]
 
 
 def attend(
@@ -30,7 +31,10 @@ def attend(
 ) -> Queries:
     if (fused := _fused(product, q, memory, live, seeds, start, features)) is not None:
         return fused
-    return _by_sequence(product, q, memory, live, (positions_from(start, live), seeds, features))
+    position, documents = positions_from(start, live), None
+    if isinstance(memory, KeyValues) and memory.documents is not None:
+        documents = jnp.take_along_axis(memory.documents, position, axis=1)
+    return _by_sequence(product, q, memory, live, (position, seeds, features, documents))
 
 
 def positions_from(start: Start, live: Live) -> Position:
@@ -47,7 +51,7 @@ def _fused(
     features: Features,
 ) -> Queries | None:
     """The back end's own kernel, if it has one for this kind of attention."""
-    attended = memory.in_cache if isinstance(memory, CacheView) else Attended(*memory)
+    attended = memory.in_cache if isinstance(memory, CacheView) else Attended(**memory._asdict())
     if attended is None or product.config.normaliser != "softmax":
         return None
     positions, dtype = product.positions, q.dtype
@@ -80,13 +84,16 @@ def _by_sequence(
 ) -> Queries:
     view = memory if isinstance(memory, CacheView) else CacheView(memory, lambda memory: memory)
 
-    def attend(q: Queries, own: _OfTokens, address: Any) -> Queries:
+    def attend(product: DotProduct, q: Queries, own: _OfTokens, address: Any) -> Queries:
         return product(q, view.fetch(address), *own)
 
-    inputs = (attend, q, tokens, view.addresses)
+    inputs = (q, tokens, view.addresses)
     reach, causal = product.positions and product.config.reach, product.causal
     whole = isinstance(memory, KeyValues) and memory.mask.shape == live.mask.shape
     if reach and whole and banded.saves_work(reach, q.shape[1]):
         star = product.pattern == "star" and not causal
-        return banded.attend_in_blocks(*inputs, live, reach=reach, causal=causal, star=star)
-    return live.update_by_sequence(*inputs)
+        in_band = partial(attend, product._replace(row_length=q.shape[1]))
+        return banded.attend_in_blocks(
+            in_band, *inputs, live, reach=reach, causal=causal, star=star
+        )
+    return live.update_by_sequence(partial(attend, product), *inputs)

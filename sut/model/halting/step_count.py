@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
@@ -14,9 +16,20 @@ def log_steps(tokens: Int[Array | np.ndarray, "*places"] | int, most: int) -> An
 
 
 def step_limits(
-    config: ModelConfig, mask: Bool[Array | np.ndarray, "batch length"], causal: bool
+    config: ModelConfig,
+    mask: Bool[Array | np.ndarray, "batch length"],
+    causal: bool,
+    documents: Int[Array, "batch length"] | None = None,
 ) -> Any:
     """The most steps for each token. A causal one counts only the tokens up to itself."""
     if not config.log_steps:
         return config.steps
-    return log_steps(mask.cumsum(1) if causal else mask.sum(1, keepdims=True), config.steps)
+    if documents is None:
+        return log_steps(mask.cumsum(1) if causal else mask.sum(1, keepdims=True), config.steps)
+
+    def tokens_of_own_document(mask: Array, documents: Array) -> Array:
+        before = jnp.cumulative_sum(mask, include_initial=True)
+        begin, end = (jnp.searchsorted(documents, documents, side) for side in ("left", "right"))
+        return (before[1:] if causal else before[end]) - before[begin]
+
+    return log_steps(jax.vmap(tokens_of_own_document)(jnp.asarray(mask), documents), config.steps)
