@@ -57,9 +57,13 @@ def select_kernels(name: str = "auto", device: jax.Device | None = None) -> Kern
 
             return partial(Fused, tuning=tuning_for(device))
         case "megablox":
-            from sut.kernels import tpu_matmul
+            from sut.kernels import tpu_attention, tpu_matmul
 
-            return partial(Grouped, matmul=partial(tpu_matmul.grouped_matmul, interpret=on_cpu))
+            return partial(
+                Grouped,
+                matmul=partial(tpu_matmul.grouped_matmul, interpret=on_cpu),
+                attention=partial(tpu_attention.attend, interpret=on_cpu),
+            )
     return Reference
 
 

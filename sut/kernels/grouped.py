@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sut.kernels.grouping import cut_into_tiles, most_tiles, sort_into_groups
+from sut.kernels.hashing import Seeds
 from sut.kernels.interface import (
+    Attended,
     Experts,
     ExpertWeights,
     Live,
@@ -20,7 +22,7 @@ from sut.kernels.interface import (
     split_axis,
 )
 from sut.kernels.reference import Reference
-from sut.kernels.tiled import Tiled, TileSizes
+from sut.kernels.tiled import MAX_SCORES, Tiled, TileSizes, count_keys
 
 # Applies expert 0 to the first `sizes[0]` rows, expert 1 to the next `sizes[1]`, and so on.
 # It must not use the rows past the last group, and may return anything for them.
@@ -30,7 +32,9 @@ GroupedMatmul = Callable[
 ]
 
 # Each turn of a loop makes the host wait for the device, so only large tiles pay.
-ACCELERATOR_TILES = TileSizes(tokens=32768, expert=2048, sequence=32, attention=32768)
+ACCELERATOR_TILES = TileSizes(
+    tokens=32768, expert=2048, sequence=32, attention=32768, attention_block=512
+)
 
 
 class _Permutation(NamedTuple):
@@ -51,12 +55,14 @@ class Grouped(Live):
         mask: Bool[Array, "batch length"],
         matmul: GroupedMatmul,
         sizes: TileSizes = ACCELERATOR_TILES,
+        attention: Callable[..., Array] | None = None,
     ) -> None:
+        """`attention` is a kernel for long rows, called as `tpu_attention.attend` is."""
         super().__init__(mask)
-        self.matmul, self.sizes = matmul, sizes
+        self.matmul, self.sizes, self.attention = matmul, sizes, attention
 
     def like(self, mask: Bool[Array, "batch length"]) -> Live:
-        return Grouped(mask, self.matmul, self.sizes)
+        return Grouped(mask, self.matmul, self.sizes, self.attention)
 
     def run_rows(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
         return self._skipping().map(function, *inputs)
@@ -67,7 +73,29 @@ class Grouped(Live):
     def update_by_sequence(
         self, function: Callable[..., Any], state: PyTree, tokens: PyTree, sequences: PyTree
     ) -> Any:
-        return self._skipping().update_by_sequence(function, state, tokens, sequences)
+        is_large = self.mask.size * count_keys(sequences) > MAX_SCORES
+        live = Tiled(self.mask, self.sizes) if is_large else self._skipping()
+        return live.update_by_sequence(function, state, tokens, sequences)
+
+    def attend(
+        self,
+        queries: Float[Array, "batch length k heads head_dim"],
+        attended: Attended,
+        *,
+        start: Int[Array, ""] | int,
+        causal: bool,
+        window: int | None,
+        dropout: float,
+        seeds: Seeds | None,
+    ) -> Float[Array, "batch length k heads head_dim"] | None:
+        if not self.sizes.takes_blocks(self.mask, attended):
+            return None
+        options: dict[str, Any] = {"start": start, "causal": causal, "window": window}
+        if self.attention and attended.relative is None and seeds is None:
+            block = self.sizes.attention_block
+            return self.attention(self.mask, queries, attended, block=block, **options)
+        tiled = Tiled(self.mask, self.sizes)
+        return tiled.attend(queries, attended, dropout=dropout, seeds=seeds, **options)
 
     def _skipping(self) -> Live:
         if self.mask.size <= self.sizes.tokens:

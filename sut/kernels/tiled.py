@@ -8,8 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from sut.kernels import blockwise
 from sut.kernels.grouping import Groups, compact, cut_into_tiles, most_tiles, sort_into_groups
+from sut.kernels.hashing import Seeds
 from sut.kernels.interface import (
+    Attended,
     Experts,
     ExpertWeights,
     Live,
@@ -21,6 +24,9 @@ from sut.kernels.interface import (
 from sut.kernels.reference import Reference
 from sut.kernels.tile_loop import Mode, Read, tile_loop
 
+MAX_SCORES = 2**25  # The most pairs of a query and a key that the plain route holds at once.
+MIN_WINDOW = 128  # A narrower one leaves blocks mostly empty, and the model's bands do better.
+
 
 class TileSizes(NamedTuple):
     """Upper limits, in rows. Larger tiles multiply faster but are left emptier."""
@@ -29,6 +35,13 @@ class TileSizes(NamedTuple):
     expert: int = 128
     sequence: int = 8
     attention: int = 128  # Tiles of different sequences run together, up to this many rows.
+    attention_block: int = 256  # Of queries and of keys, in blockwise attention.
+    short: int = 1024  # Attention between sequences up to this long is not taken in blocks.
+
+    def takes_blocks(self, live: Bool[Array, "batch length"], attended: Attended) -> bool:
+        is_plain = all(x is None for x in (attended.entries, attended.newest, attended.directions))
+        is_long = live.shape[1] * attended.mask.shape[1] > self.short**2
+        return is_plain and is_long and live.size > 0
 
 
 class _Schedule(NamedTuple):
@@ -65,10 +78,11 @@ class Tiled(Live):
         (batch, length), size = self.mask.shape, self.mask.size
         # A sequence with one live token still fills a tile, so short sequences get small ones.
         # Each tile fetches its sequence's keys, so it gets more rows where those are many.
-        keys = max((x.shape[1] for x in jax.tree.leaves(sequences) if x.ndim > 1), default=0)
-        most = max(self.sizes.sequence, min(length // 32, self.sizes.attention))
+        keys = count_keys(sequences)
+        at_once = min(self.sizes.attention, max(1, MAX_SCORES // max(keys, 1)))
+        most = max(self.sizes.sequence, min(length // 32, at_once))
         rows = min(length, 2 * most) if keys >= 4 * length else min(most, -(-length // 4))
-        together = max(self.sizes.attention // max(rows, 4), 1)
+        together = max(at_once // max(rows, 4), 1)
         together = min(together, batch * -(-length // rows))
         # Compaction keeps tokens in order, so they are already grouped by sequence.
         plan = _schedule(Groups(self.compacted.order, self.mask.sum(1)), rows, together)
@@ -77,6 +91,32 @@ class Tiled(Live):
         write = jnp.where(plan.used, plan.read, size)
         result = tile_loop(function, plan.turns, reads, write, size, "update")
         return split_axis(result, self.mask.shape)
+
+    def attend(
+        self,
+        queries: Float[Array, "batch length k heads head_dim"],
+        attended: Attended,
+        *,
+        start: Int[Array, ""] | int,
+        causal: bool,
+        window: int | None,
+        dropout: float,
+        seeds: Seeds | None,
+    ) -> Float[Array, "batch length k heads head_dim"] | None:
+        is_narrow = window is not None and window < MIN_WINDOW
+        if is_narrow or not self.sizes.takes_blocks(self.mask, attended):
+            return None
+        return blockwise.attend(
+            self.mask,
+            queries,
+            attended,
+            block=self.sizes.attention_block,
+            start=start,
+            causal=causal,
+            window=window,
+            dropout=dropout,
+            seeds=seeds,
+        )
 
     def _by_token(self, function: Callable[..., Any], inputs: Sequence[PyTree], mode: Mode) -> Any:
         size = self.mask.size
@@ -105,6 +145,11 @@ class Tiled(Live):
 
         weights = Read(experts.layers, plan.group)
         return loop_over_pairs(run_expert, plan.turns, weights, chosen, pairs, plan.read, plan.used)
+
+
+def count_keys(sequences: PyTree) -> int:
+    """How many each sequence offers, in what `update_by_sequence` is given."""
+    return max((x.shape[1] for x in jax.tree.leaves(sequences) if x.ndim > 1), default=0)
 
 
 def loop_over_pairs(

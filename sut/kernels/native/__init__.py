@@ -57,7 +57,8 @@ class Native(Live):
             return None
         is_grouped = attended.keys.shape[-2] != queries.shape[3]
         if window is not None or attended.documents is not None or is_grouped:
-            return None
+            options: dict[str, Any] = {"causal": causal, "dropout": dropout, "seeds": seeds}
+            return Tiled(self.mask).attend(queries, attended, start=start, window=window, **options)
         return attention.attend(self.mask, queries, attended, start, causal, dropout, seeds)
 
     def linear(
