@@ -119,12 +119,13 @@ def bucket_limits(lengths: Int[np.ndarray, " examples"], buckets: int) -> list[i
     distinct, counts = np.unique(lengths, return_counts=True)
     limits = [int(distinct[-1])]
 
-    def padded_tokens(extra: int) -> int:
-        trial = np.sort([*limits, extra])
-        return int(counts @ trial[np.searchsorted(trial, distinct)])
-
+    shorter = np.concatenate([[0], counts.cumsum()])
     while len(limits) < min(buckets, len(distinct)):
-        limits.append(min((int(n) for n in distinct if n not in limits), key=padded_tokens))
+        # A new limit takes, from the bucket that it cuts, the examples that are no longer than it.
+        ends = np.searchsorted(distinct, sorted(limits))
+        bucket = np.searchsorted(distinct[ends], distinct)
+        taken = shorter[1:] - np.concatenate([[0], shorter[ends + 1]])[bucket]
+        limits.append(int(distinct[np.argmax(taken * (distinct[ends][bucket] - distinct))]))
     return sorted(limits)
 
 
