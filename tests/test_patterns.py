@@ -1,6 +1,7 @@
 """Sparse attention in the model: its masks, the work that it skips, and its normalisers."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,8 @@ from sut.model import Attention
 from sut.model.attention.connectivity import draw_masks
 from sut.model.attention.key_values import CacheView
 from sut.model.attention.normalisers import hardmax, sparsemax
-from tests.support import randomised
+from sut.training.health import pattern_warnings
+from tests.support import randomised, small_config
 
 
 def attention(causal=False, **settings):
@@ -75,6 +77,15 @@ def test_skipping_equals_masking_forward_and_backward(pattern, causal, kernels):
     )
     for a, b in zip(jax.tree.leaves(skipped), jax.tree.leaves(masked), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-4)
+
+
+@pytest.mark.parametrize(("width", "warnings"), [(8191, 1), (8192, 0)])
+def test_a_local_pattern_is_judged_at_the_longest_length_without_its_mask(width, warnings):
+    config = small_config(layout="tagger", attention={"pattern": "local", "pattern_width": width})
+    side = SimpleNamespace(lengths=np.array([32768]))
+    found = list(pattern_warnings(config, SimpleNamespace(source=side, target=side)))
+    assert sum("token 0 never hears from token 32765" in text for text in found) == warnings
+    assert len(found) == warnings
 
 
 def test_a_star_makes_no_array_that_grows_faster_than_the_length():

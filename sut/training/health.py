@@ -10,6 +10,7 @@ from sut.model.halting.step_count import log_steps
 from sut.training.metrics import Record
 
 NEARLY_ALL = 0.98
+MAX_DRAWN_LENGTH = 8192  # Masks are quadratic, so a longer row is judged by one of this length.
 
 
 def find_problems(record: Record, config: ModelConfig) -> dict[str, str]:
@@ -44,8 +45,15 @@ def pattern_warnings(config: ModelConfig, examples: Examples) -> Iterator[str]:
         causal = config.stacks[stack]
         steps = log_steps(length, config.steps) if config.log_steps else config.steps
         layers = [*range(config.prelude + steps * config.group), *range(-config.coda, 0)]
-        masks = layer_masks(config.attention, draw_masks(config.attention, length, causal))
-        if unheard := hearing(masks, causal, layers).unheard:
+        if config.attention.pattern == "local":
+            too_far = len(layers) * config.attention.pattern_width + 1
+            pair = (too_far, 0) if causal else (0, too_far)
+            unheard = pair if too_far < length else None
+        else:
+            length = min(length, MAX_DRAWN_LENGTH)
+            masks = layer_masks(config.attention, draw_masks(config.attention, length, causal))
+            unheard = hearing(masks, causal, layers).unheard
+        if unheard:
             yield (
                 f"the attention pattern cannot connect all {length} tokens in the {stack}'s "
                 f"{len(layers)} layers: token {unheard[0]} never hears from token {unheard[1]}. "
