@@ -9,7 +9,7 @@ from sut.model import PADDING, VocabSpec
 from sut.model.activations import Activation
 from sut.model.attention.positions import PositionScheme
 from sut.model.depth import DepthSampler
-from sut.model.extra_loss import ExtraLoss, ForwardPass, Mean
+from sut.model.extra_loss import BatchLoss, ExtraLoss, ForwardPass, Mean
 from sut.model.gates import Gate
 from sut.model.halting.rules import Halting, HaltingRule, StickBreaking
 from sut.model.norms import Norm
@@ -28,6 +28,7 @@ __all__ = [
     "PADDING",
     "Activation",
     "Batch",
+    "BatchLoss",
     "Config",
     "DepthSampler",
     "Description",

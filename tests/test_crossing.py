@@ -48,6 +48,16 @@ def test_half_of_the_places_go_first_to_related_formulas_and_none_to_empty_rows(
     assert choose_partners(tables, real, 4)[0].tolist() == [5, 6, 1, 3]
 
 
+def test_empty_rows_change_no_formulas_partners():
+    tables = words_of(pair.left for pair in generate_pairs(100, seed=1))[:24]
+    choose = jax.jit(choose_partners, static_argnums=2)
+    real = np.arange(64) % 32 < 12  # After the left formulas, and after the right ones.
+    padded = np.zeros((64, 2), np.uint32)
+    padded[real] = tables
+    expected = np.flatnonzero(real)[choose(tables, np.ones(24, bool), 2)]
+    np.testing.assert_array_equal(choose(padded, real, 2)[real], expected)
+
+
 @pytest.mark.slow
 def test_it_is_the_cross_entropy_of_running_the_model_on_the_new_pairs():
     config = load_config(TINY, CROSSED)

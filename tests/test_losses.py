@@ -65,6 +65,13 @@ def test_the_terms_are_added_over_routers_and_stacks_with_their_weights():
     assert loss == pytest.approx(np.log(5) - 0.1 * 2 * np.log(4) + 0.01 * 10 + 0.1 * 2.5)
 
 
+def test_padding_adds_nothing_to_the_halting_cost_whatever_a_rule_charges():
+    mask, cost = jnp.array([[True, True], [False, False]]), jnp.array([[1.0, 2], [7, 7]])
+    stack = StackOutput(None, mask, None, None, {}, {}, cost)
+    output = ModelOutput(jnp.zeros((2, 1, 5)), {"encoder": stack})
+    assert total_loss(output, jnp.array([[0], [PADDING]]), LossConfig(), 0)[1]["act"] == 1.5
+
+
 def test_the_hint_loss_is_a_mean_over_the_bits_given():
     states = jnp.array([[[0.0, np.log(3) / HINT_GAIN, 9], [5, 5, 5]]])
     stack = StackOutput(states, jnp.ones((1, 2), bool), jnp.zeros((1, 1, 2)), None, {}, {})

@@ -26,6 +26,7 @@ from sut.inference.search import beam_search
 from sut.model.weights import abstract_model, weights_of, with_weights
 from sut.parallel import Partitioner
 from sut.parallel.mesh import mesh_shape
+from sut.tasks import make_task
 from sut.training.step import TrainState, TrainStep
 from tests.support import TINY, VOCAB, random_ids, randomised, read_metrics
 
@@ -111,6 +112,33 @@ def test_a_mesh_trains_as_one_device_does(on_8_devices, mesh):
     sorted_sizes = [int(n) for n in re.findall(r"= s32\[(\d+)\]\S* sort\(", program)]
     assert sorted_sizes or "expert" not in mesh
     assert all(size < 13 * 9 for size in sorted_sizes)  # Fewer pairs than the batch has tokens.
+
+
+@cache
+def crossed_gradients(split):
+    """With every loss of the logic task. Two partners make a formula look past only 16 others."""
+    settings = ["model.pair_encoder=siamese", "model.segment_embedding=false", "model.width=40"]
+    settings += ["loss.extra=crossed-pairs", "loss.crossed-pairs.partners=2", "loss.hint_weight=1"]
+    # The rest is chosen to compile quickly.
+    settings += ["model.tied=false", "model.halting=false", "model.steps=1", "model.dropout=0"]
+    settings += ["model.feed_forward.experts=1", "model.feed_forward.top_k=1"]
+    settings += ["model.attention.positions=none", "model.kernels=reference"]
+    config = load_config(TINY, settings + split.split())
+    task = make_task(config)
+    step = TrainStep(config, task.symbols, losses=task.losses())
+    examples = task.examples("train").select(np.arange(13))
+    batch = Batch(examples.source.padded(13, 32), examples.target.padded(13, 1))
+    batch = batch.with_rows(step.fitted_rows(13))
+    weights = weights_of(randomised(step.model))
+    return jax.device_get(jax.jit(step.gradients)(weights, batch, 0))
+
+
+@pytest.mark.slow
+def test_a_loss_that_compares_rows_does_not_depend_on_how_the_batch_is_split(on_8_devices):
+    expected = on_8_devices(crossed_gradients, ONE_DEVICE)
+    found = on_8_devices(crossed_gradients, "mesh.data=2 mesh.fsdp=2 train.microbatch_tokens=32")
+    assert expected[1]["crossed-pairs"] > 1
+    jax.tree.map(partial(assert_close, rtol=1e-4), found, expected)
 
 
 @pytest.mark.slow

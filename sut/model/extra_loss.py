@@ -1,6 +1,7 @@
 """A term of the loss beside the cross-entropy."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
@@ -37,11 +38,12 @@ class ExtraLoss(Part):
     """A subclass gives `sums`.
 
     Those of all devices and microbatches are added up before `value` sees them, so the loss does
-    not depend on how a batch was split.
+    not depend on how a batch was split. For that, each row must count by itself, and an empty one
+    for nothing. A term that compares rows is a `BatchLoss`.
     """
 
     kind = "extra loss"
-    needs = ("sums",)
+    needs: ClassVar[Sequence[str]] = ("sums",)
     needs_hidden_states = False  # Whether each stack is to keep its state after every step.
 
     class Settings(Section):
@@ -61,3 +63,24 @@ class ExtraLoss(Part):
     def weight(self, update: Update) -> Scalar | float:
         """After so many finished updates."""
         return getattr(self.settings, "weight", 1.0)
+
+
+class BatchLoss(ExtraLoss):
+    """A term that compares the rows of a batch, which may lie on other devices or microbatches."""
+
+    needs = ("features", "batch_sums")
+
+    def features(self, forward: ForwardPass) -> PyTree:
+        """Floats with a leading axis for the rows of this part. Each row's depend on it alone."""
+        raise NotImplementedError
+
+    def batch_sums(self, features: Any, model: Transformer) -> PyTree:
+        """What `value` takes, from the features of the whole batch in its order.
+
+        Any number of empty rows may follow. Of the model's experts, a device may hold only some.
+        """
+        raise NotImplementedError
+
+    def sums(self, forward: ForwardPass) -> PyTree:
+        """For a forward pass over the whole batch."""
+        return self.batch_sums(self.features(forward), forward.model)

@@ -1,7 +1,7 @@
 """`cross-entropy per target token + mim_weight · MIM + act_weight · ACT`, and optional terms."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,24 @@ from jaxtyping import Array, Float, Int, PyTree
 from sut import aliases
 from sut.config import LossConfig
 from sut.errors import UserError
-from sut.model import PADDING, ModelOutput, Usage
-from sut.model.extra_loss import ExtraLoss, ForwardPass, Mean, Scalar, Update
+from sut.model import PADDING, ModelOutput, StackOutput, Transformer, Usage
+from sut.model.extra_loss import BatchLoss, ExtraLoss, ForwardPass, Mean, Scalar, Update
 from sut.training.metrics import OWN_NAMES
 
 # All that the loss needs of a batch, by term. Those of its parts add up to those of the whole.
 Sums = dict[str, PyTree]
+
+
+class Share(NamedTuple):
+    """Which of a batch's equal parts a forward pass took."""
+
+    number: Int[Array, ""]
+    parts: int
+
+    def placed(self, x: Float[Array, " rows *rest"]) -> Float[Array, " batch *rest"]:
+        """Among zeros, so that adding up all parts gives the whole batch."""
+        whole = jnp.zeros((self.parts, *x.shape), x.dtype).at[self.number].set(x)
+        return whole.reshape(-1, *x.shape[1:])
 
 
 class Objective:
@@ -29,13 +41,25 @@ class Objective:
                 raise UserError(f"the log already has a field called {name}. Rename that loss.")
             self.terms[name] = term
         self.needs_hidden_states = any(term.needs_hidden_states for term in self.terms.values())
+        self.batch_terms = {name: x for name, x in self.terms.items() if isinstance(x, BatchLoss)}
 
-    def sums(self, cross_entropy: Mean, forward: ForwardPass) -> Sums:
-        sums = {name: term.sums(forward) for name, term in self.terms.items()}
+    def sums(self, cross_entropy: Mean, forward: ForwardPass, share: Share | None = None) -> Sums:
+        """With a `share`, the totals of all shares must then be `completed`."""
+        sums = {
+            name: jax.tree.map(share.placed, self.batch_terms[name].features(forward))
+            if share and name in self.batch_terms
+            else term.sums(forward)
+            for name, term in self.terms.items()
+        }
         # Gradients flow back through the sums, so a count of tokens must be a float too.
         return jax.tree.map(
             lambda x: jnp.asarray(x, float), sums | {"cross_entropy": cross_entropy}
         )
+
+    def completed(self, totals: Sums, model: Transformer) -> Sums:
+        """With the sums of each term that compares rows, in the place of its features."""
+        terms = self.batch_terms.items()
+        return totals | {name: term.batch_sums(totals[name], model) for name, term in terms}
 
     def __call__(self, sums: Sums, update: Update) -> tuple[Scalar, dict[str, Scalar]]:
         """The loss after `update` finished updates, and its unweighted terms."""
@@ -70,10 +94,12 @@ class HaltingCost(ExtraLoss):
     """ACT: for each stack, the mean over real tokens of the halting rule's cost."""
 
     def sums(self, forward: ForwardPass) -> list[Mean]:
-        return [
-            Mean((x.remaining if x.cost is None else x.cost).sum(), x.mask.sum(dtype=float))
-            for x in forward.stacks.values()
-        ]
+        def mean(stack: StackOutput) -> Mean:
+            cost = stack.remaining.sum(0) if stack.cost is None else stack.cost
+            # A user's rule may charge for padding, and a mesh adds rows of it.
+            return Mean(jnp.where(stack.mask, cost, 0).sum(), stack.mask.sum(dtype=float))
+
+        return list(map(mean, forward.stacks.values()))
 
     def value(self, sums: list[Mean]) -> Scalar:
         return sum((cost.value for cost in sums), jnp.zeros(()))

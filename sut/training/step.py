@@ -15,12 +15,12 @@ from sut.config import Config
 from sut.data.batching import Batch
 from sut.model import Transformer, VocabSpec
 from sut.model.depth import Unrolling
-from sut.model.extra_loss import ExtraLoss, ForwardPass
+from sut.model.extra_loss import ExtraLoss, ForwardPass, Scalar
 from sut.model.weights import Weights, abstract_model, roles_of, weights_of, with_weights
 from sut.parallel import Partitioner
 from sut.parallel.mesh import AXES
 from sut.parallel.partitioner import EVERYWHERE, ROWS, sum_gradients
-from sut.training.losses import Objective, Sums
+from sut.training.losses import Objective, Share, Sums
 from sut.training.metrics import Metrics, count
 from sut.training.optimizer import learning_rate, make_optimizer
 from sut.training.output_loss import expected_output_loss, output_loss
@@ -57,10 +57,13 @@ class TrainStep:
         train, devices = config.train, self.partitioner.mesh.size
         at_once = devices * (train.microbatch_tokens or train.batch_tokens)
         self.microbatches = -(-train.batch_tokens // at_once)
+        self._parts = devices * self.microbatches
+        # Whether a term compares rows that no one forward pass holds together.
+        self._gathers_rows = bool(self.objective.batch_terms) and self._parts > 1
 
     def fitted_rows(self, rows: int) -> int:
         """With enough empty rows for every device and microbatch to get as many as the next."""
-        return rows + -rows % (self.partitioner.mesh.size * self.microbatches)
+        return rows + -rows % self._parts
 
     def state_shapes(self) -> TrainState:
         """With their shardings."""
@@ -127,7 +130,11 @@ class TrainStep:
         def on_device(weights: Weights, batch: Batch, done: Number) -> tuple[Weights, Metrics]:
             passes = self._one_pass if self.microbatches == 1 else self._two_passes
             gradients, sums, counts = passes(weights, batch, done)
-            loss, terms = self.objective(sums, done)
+            loss, terms = self._loss(sums, weights, done)
+            if self._gathers_rows:
+                # These terms read weights after the sums, and each device has done that in full.
+                direct, _ = jax.grad(self._loss, 1, has_aux=True)(sums, weights, done)
+                gradients = optax.tree.add_scale(gradients, 1 / self.partitioner.mesh.size, direct)
             metrics = {"loss": loss, **terms, **jax.lax.psum(counts, AXES)}
             return sum_gradients(gradients, specs), metrics
 
@@ -182,7 +189,7 @@ class TrainStep:
         forward = partial(self._forward, batch=batch, done=done, part=0)
         sums, pull_back, counts = jax.vjp(forward, weights, has_aux=True)
         totals = jax.lax.psum(sums, AXES)
-        return pull_back(self._cotangent(totals, done))[0], totals, counts
+        return pull_back(self._cotangent(totals, weights, done))[0], totals, counts
 
     def _two_passes(
         self, weights: Weights, batch: Batch, done: Number
@@ -190,7 +197,7 @@ class TrainStep:
         """The compiler keeps only as much of the first pass as the cotangent depends on."""
         parts = jax.tree.map(lambda x: x.reshape(self.microbatches, -1, x.shape[1]), batch)
         sums, _ = _sum_over(lambda batch, part: self._forward(weights, batch, done, part), parts)
-        cotangent = self._cotangent(jax.lax.psum(sums, AXES), done)
+        cotangent = self._cotangent(jax.lax.psum(sums, AXES), weights, done)
 
         def both_ways(batch: Batch, part: Number) -> tuple[Weights, Sums, Metrics]:
             forward = partial(self._forward, batch=batch, done=done, part=part)
@@ -201,7 +208,12 @@ class TrainStep:
         return gradients, jax.lax.psum(sums, AXES), counts
 
     def forward(
-        self, weights: Weights, batch: Batch, key: PRNGKeyArray, unrolling: Unrolling | None = None
+        self,
+        weights: Weights,
+        batch: Batch,
+        key: PRNGKeyArray,
+        unrolling: Unrolling | None = None,
+        share: Share | None = None,
     ) -> tuple[Sums, Callable[[], Metrics]]:
         """The sums for the loss, and a function that counts what the log needs."""
         model, (source, target) = with_weights(self.model, weights), map(jnp.asarray, batch)
@@ -219,21 +231,29 @@ class TrainStep:
             loss = loss._replace(
                 total=expected_output_loss(model, exits, target, smoothing, kernels)
             )
-        sums = self.objective.sums(loss, ForwardPass(stacks, source, target, model))
+        sums = self.objective.sums(loss, ForwardPass(stacks, source, target, model), share)
         counts = {"targets": loss.tokens, "correct": correct}
         return sums, lambda: counts | count(model, stacks, source)
 
     def _forward(
         self, weights: Weights, batch: Batch, done: Number, part: Number | int
     ) -> tuple[Sums, Metrics]:
-        share = jax.lax.axis_index(AXES) * self.microbatches + part
+        number = jax.lax.axis_index(AXES) * self.microbatches + part
+        share = Share(number, self._parts) if self._gathers_rows else None
         key = self._key(done + 1)
         unrolling = self._draw_depth(jax.random.fold_in(key, _DEPTH_STREAM))
-        sums, counted = self.forward(weights, batch, jax.random.fold_in(key, share), unrolling)
+        sums, counted = self.forward(
+            weights, batch, jax.random.fold_in(key, number), unrolling, share
+        )
         return sums, counted()
 
-    def _cotangent(self, totals: Sums, done: Number) -> Sums:
-        return jax.grad(lambda sums: self.objective(sums, done)[0])(totals)
+    def _loss(self, totals: Sums, weights: Weights, done: Number) -> tuple[Scalar, Metrics]:
+        if self._gathers_rows:
+            totals = self.objective.completed(totals, with_weights(self.model, weights))
+        return self.objective(totals, done)
+
+    def _cotangent(self, totals: Sums, weights: Weights, done: Number) -> Sums:
+        return jax.grad(self._loss, has_aux=True)(totals, weights, done)[0]
 
     def _key(self, number: Number | int) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.key(self.config.train.seed), number)
