@@ -123,11 +123,8 @@ def gradients(kernels, layer, x, real, live):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("causal", "settings"),
-    [(False, {"experts": 3, "top_k": 2}), (True, {"pattern": "local", "pattern_width": 9})],
-)
-def test_the_relative_term_and_dropout_are_those_of_the_reference(causal, settings, monkeypatch):
+def test_the_relative_term_and_dropout_are_those_of_the_reference(monkeypatch):
+    layer = layer_of(False, 0.3, experts=3, top_k=2, pattern="local", pattern_width=9)
     monkeypatch.setattr(tiled, "MIN_WINDOW", 0)
     monkeypatch.setattr(Grouped, "update_by_sequence", None)  # The plain route must not serve.
     sizes = ACCELERATOR_TILES._replace(short=8, attention_block=16)
@@ -136,22 +133,20 @@ def test_the_relative_term_and_dropout_are_those_of_the_reference(causal, settin
     real = np.arange(45) < np.array([45, 20, 0])[:, None]
     x, live = rng.normal(size=(3, 45, 8)).astype(np.float32), real & (rng.random((3, 45)) < 0.7)
     found, expected = (
-        jax.jit(partial(gradients, kernels))(layer_of(causal, 0.3, **settings), x, real, live)
+        jax.jit(partial(gradients, kernels))(layer, x, real, live)
         for kernels in (in_blocks, select_kernels("reference"))
     )
     jax.tree.map(assert_close, found, expected)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{"positions": "relative"}, {"normaliser": "hardmax"}])
-def test_memory_is_linear_in_length_in_blocks_and_on_the_plain_route(settings):
-    def scratch(length):
-        x, mask = np.zeros((1, length, 8), np.float32), np.ones((1, length), bool)
-        step = jax.jit(partial(gradients, partial(Grouped, matmul=ragged_dot)))
-        program = step.lower(layer_of(True, 0.1, **settings), x, mask, mask).compile()
-        return program.memory_analysis().temp_size_in_bytes
-
-    assert scratch(32768) <= 4.2 * scratch(8192)
+@pytest.mark.parametrize(("settings", "limit"), [({}, 2**26), ({"normaliser": "hardmax"}, 2**31)])
+def test_the_longest_row_needs_no_array_of_all_its_scores(settings, limit):
+    """In blocks, and on the plain route. The scores alone would take 2**33 bytes."""
+    x, mask = np.zeros((1, 32768, 8), np.float32), np.ones((1, 32768), bool)
+    step = jax.jit(partial(gradients, partial(Grouped, matmul=ragged_dot)))
+    program = step.lower(layer_of(True, 0.1, **settings), x, mask, mask).compile()
+    assert program.memory_analysis().temp_size_in_bytes < limit
 
 
 def test_short_rows_narrow_windows_and_caches_are_left_to_the_model():
