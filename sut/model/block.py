@@ -30,11 +30,11 @@ class Residual(nnx.Module):
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
         self.pre_norm = config.norm == "pre"
-        self.dropout = config.dropout
+        self.dropout, self.dtype = config.dropout, config.dtype
         self.norm = make_norm(config, rngs)
 
     def enter(self, h: States, live: Live) -> States:
-        return live.map(self._normed, h) if self.pre_norm else h
+        return live.map(self._sublayer_input, h) if self.pre_norm else h
 
     def __call__(
         self, sublayer: Sublayer, h: States, live: Live, key: Key
@@ -58,6 +58,10 @@ class Residual(nnx.Module):
         change = dropout(change.astype(float if h is None else h.dtype), self.dropout, seeds)
         h = change if h is None else h + change
         return h if self.pre_norm else self._normed(h)
+
+    def _sublayer_input(self, h: Rows) -> Rows:
+        """In the type of the products that read it, which spares a pass over memory."""
+        return self._normed(h).astype(self.dtype)
 
     def _normed(self, h: Rows) -> Rows:
         return self.norm.checked("__call__", self.norm(h), h)
