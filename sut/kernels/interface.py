@@ -158,7 +158,7 @@ class Live(ABC):
     ) -> Float[Array, "batch length *k outputs"]:
         """`run_experts`, with zeros at dead tokens if there are gates.
 
-        `chosen` is None where there is only one expert.
+        `chosen` is None where there is only one expert. Its gate is 1.
         """
         if chosen is not None:
             return self._cleared(self.run_experts(experts, chosen, self._cleared(pairs)))

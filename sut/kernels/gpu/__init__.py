@@ -9,10 +9,11 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sut.kernels.gpu import attention
 from sut.kernels.gpu.activation import trace_activation
-from sut.kernels.gpu.experts import Sorted, run_experts
+from sut.kernels.gpu.experts import Settings, Sorted, run_experts
 from sut.kernels.gpu.rows import map_rows
 from sut.kernels.gpu.sorting import sort_pairs, sort_tokens
 from sut.kernels.gpu.tuning import Tuning
+from sut.kernels.grouped import ACCELERATOR_TILES
 from sut.kernels.hashing import Seeds
 from sut.kernels.interface import (
     Attended,
@@ -26,6 +27,7 @@ from sut.kernels.interface import (
     summing,
 )
 from sut.kernels.reference import Reference
+from sut.kernels.tiled import MAX_SCORES, Tiled, count_keys
 
 # A vocabulary's product is left to cuBLAS, which is faster, and every target token needs it.
 MAX_OUTPUTS = 8192
@@ -36,10 +38,9 @@ class Fused(Live):
 
     skips_on_device = clears_dead_rows = True
 
-    def __init__(self, mask: Bool[Array, "batch length"], tuning: Tuning | None = None) -> None:
+    def __init__(self, mask: Bool[Array, "batch length"], tuning: Tuning) -> None:
         super().__init__(mask)
-        self.tuning = tuning or Tuning()
-        self.live = sort_tokens(self.tuning, mask.ravel())
+        self.tuning, self.live = tuning, sort_tokens(tuning, mask.ravel())
         self.tokens = self.live.groups
 
     def like(self, mask: Bool[Array, "batch length"]) -> Live:
@@ -61,6 +62,13 @@ class Fused(Live):
         found = self._by_token(function, (state, *inputs), in_place=True)
         return Reference(self.mask).update(function, state, *inputs) if found is None else found
 
+    def update_by_sequence(
+        self, function: Callable[..., Any], state: PyTree, tokens: PyTree, sequences: PyTree
+    ) -> Any:
+        is_large = self.mask.size * count_keys(sequences) > MAX_SCORES
+        plain = Tiled(self.mask, ACCELERATOR_TILES) if is_large else Reference(self.mask)
+        return plain.update_by_sequence(function, state, tokens, sequences)
+
     def attend(
         self,
         queries: Float[Array, "batch length k heads head_dim"],
@@ -72,11 +80,19 @@ class Fused(Live):
         dropout: float,
         seeds: Seeds | None,
     ) -> Float[Array, "batch length k heads head_dim"] | None:
-        if not attention.fits(self.tuning, queries, attended):
-            return None
-        options = attention.Options(self.tuning, causal, window, dropout)
-        attended.check(queries.shape, self.mask.shape)
-        return attention.attend(options, queries, self.live, attended, start, seeds)
+        if attention.fits(self.tuning, queries, attended):
+            attended.check(queries.shape, self.mask.shape)
+            options = attention.Options(self.tuning, causal, window, dropout)
+            return attention.attend(options, queries, self.live, attended, start, seeds)
+        return Tiled(self.mask, ACCELERATOR_TILES).attend(
+            queries,
+            attended,
+            start=start,
+            causal=causal,
+            window=window,
+            dropout=dropout,
+            seeds=seeds,
+        )
 
     def linear(
         self,
@@ -98,23 +114,28 @@ class Fused(Live):
         if is_vocabulary or not self.mask.size:
             return Reference(self.mask).map_experts(experts, chosen, pairs)
         check_pairs(self.mask, chosen, pairs)
-        if chosen is None:
-            return self._run(Sorted(self.tokens, self.tokens), experts, pairs, pairs.x.dtype)
-        return self.run_experts(experts, chosen, pairs)
+        if chosen is not None:
+            return self.run_experts(experts, chosen, pairs)
+        by, is_mixture = Sorted(self.tokens, self.tokens), pairs.gates is not None
+        y = self._run(by, experts, pairs._replace(gates=None), pairs.x.dtype, clears=is_mixture)
+        return y[:, :, 0] if is_mixture else y
 
     def run_experts(
         self, experts: Experts, chosen: Int[Array, "batch length k"], pairs: Pairs
     ) -> Float[Array, "batch length *k outputs"]:
         count = len(experts.layers[0].kernel)
         by_expert = sort_pairs(self.tuning, self.mask.ravel(), merge_axes(chosen, 2), count)
-        return self._run(Sorted(self.tokens, by_expert), experts, pairs, pairs.x.dtype)
+        clears = pairs.gates is not None and chosen.shape[2] == 1  # Adding up pairs clears too.
+        return self._run(Sorted(self.tokens, by_expert), experts, pairs, pairs.x.dtype, clears)
 
-    def _run(self, by: Sorted, experts: Experts, pairs: Pairs, dtype: Any) -> Array:
+    def _run(
+        self, by: Sorted, experts: Experts, pairs: Pairs, dtype: Any, clears: bool = False
+    ) -> Array:
         k = len(by.pairs.order) // self.mask.size
 
         def run(layers: Sequence[ExpertWeights], pairs: Pairs, activation: Any = None) -> Array:
-            rows = merge_axes(pairs, 3)
-            y = run_experts(self.tuning, activation, dtype, by, list(layers), *rows)
+            settings = Settings(self.tuning, activation, dtype, clears)
+            y = run_experts(settings, by, list(layers), *merge_axes(pairs, 3))
             return split_axis(y, (*self.mask.shape, k) if pairs.gates is None else self.mask.shape)
 
         if activation := trace_activation(experts, pairs):

@@ -1,10 +1,15 @@
 """What the kernels share: masked reads and writes of rows that lie anywhere in an array."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 # What a kernel's arguments are. The comment or docstring beside one gives its shape.
-Pointer = Scalar = Vector = Block = tl.tensor
+Pointer: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor
+Vector: TypeAlias = tl.tensor
+Block: TypeAlias = tl.tensor
 
 
 @triton.jit

@@ -32,43 +32,46 @@ class Sorted(NamedTuple):
     pairs: Groups  # By expert.
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+class Settings(NamedTuple):
+    tuning: Tuning
+    activation: Activation | None  # Between two layers.
+    dtype: Any  # Of the result.
+    clears: bool  # Whether dead pairs get zeros, or are left unwritten.
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
 def run_experts(
-    tuning: Tuning,
-    activation: Activation | None,
-    dtype: Any,
+    settings: Settings,
     by: Sorted,
     layers: Sequence[ExpertWeights],
     x: Rows,
     gates: Gates,
     seeds: Seeds | None,
 ) -> Rows:
-    """A row of `dtype` for each pair or, with gates, each token. Two layers take `activation`."""
-    return _forward(tuning, activation, dtype, by, layers, x, gates, seeds)[0]
+    """A row for each pair or, with gates, for each token."""
+    return _forward(settings, by, layers, x, gates, seeds)[0]
 
 
 def _forward(
-    tuning: Tuning,
-    activation: Activation | None,
-    dtype: Any,
+    settings: Settings,
     by: Sorted,
     layers: Sequence[ExpertWeights],
     x: Rows,
     gates: Gates,
     seeds: Seeds | None,
 ) -> tuple[Rows, PyTree]:
-    hidden = activated = x
+    (tuning, activation, dtype, clears), hidden, activated = settings, x, x
     if activation:
         hidden, activated = _apply(tuning, by.pairs, layers[0], x, activation, seeds)
-    summed = gates is not None and len(by.pairs.order) > len(by.tokens.order)
-    clears = gates is not None and not summed
     y, _ = _apply(tuning, by.pairs, layers[-1], activated, gates=gates, dtype=dtype, clears=clears)
+    summed = gates is not None and len(by.pairs.order) > len(by.tokens.order)
     return _add_pairs(tuning, by, y) if summed else y, (by, layers, x, hidden, gates, seeds)
 
 
 def _backward(
-    tuning: Tuning, activation: Activation | None, _: Any, saved: PyTree, dy: Rows
+    settings: Settings, saved: PyTree, dy: Rows
 ) -> tuple[None, Sequence[ExpertWeights], Rows, Gates, None]:
+    tuning, activation = settings.tuning, settings.activation
     by, (*first, last), x, hidden, gates, seeds = saved
     dy, shared, d_gates = dy.astype(x.dtype), len(x) < len(by.pairs.order), None
 
@@ -214,7 +217,7 @@ def _weight_gradients(
     return jax.tree.map(_add_shares, ExpertWeights(*parts), layer)
 
 
-def _add_shares(shares: Float[Array, "shares *shape"], like: Array) -> Float[Array, "*shape"]:
+def _add_shares(shares: Float[Array, " shares *shape"], like: Array) -> Float[Array, "*shape"]:
     """Unlike a reduction, additions fuse with those that add up the steps."""
     first, *others = shares.astype(like.dtype)
     return sum(others, first)

@@ -47,7 +47,7 @@ def launch(
     kernel: triton.JITFunction,
     tuning: Tuning,
     grid: tuple[int, ...],
-    inputs: Mapping[str, Array | int | tuple | None],
+    inputs: Mapping[str, Any],
     results: Mapping[str, jax.ShapeDtypeStruct | None],
     *,
     warps: int = 4,
@@ -94,7 +94,7 @@ def _bind(name: str, value: Any, leaves: dict[str, Any]) -> str:
     """The expression that rebuilds an argument from the flat `leaves`, which this adds to."""
     if value is None:
         return "None"
-    if isinstance(value, tuple):
+    if hasattr(value, "_asdict"):
         members = (_bind(f"{name}_{key}", x, leaves) for key, x in value._asdict().items())
         return f"{name}_type({', '.join(members)})"
     leaves[name] = value

@@ -84,7 +84,8 @@ def _kernel(
     found = code.run(program, *(f"x{i}" for i in range(len(inputs))))
     before = [f"own, stride = tl.program_id(0), tl.num_programs(0) * {block}"]
     before.append("live = tl.load(sizes)")
-    reads, writes, after, dead = [], [], [], []
+    reads: list[str] = []
+    writes, after, dead = [], [], []
     for i, x in enumerate(inputs):
         (reads if _has_rows(x) else before).append(f"x{i} = {_load(code, f'in{i}', x)}")
     for i, x in enumerate(outputs):

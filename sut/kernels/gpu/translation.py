@@ -186,7 +186,7 @@ def expanded(axes: Sequence[int], rank: int) -> str:
 
 def _has_translation(equation: JaxprEqn) -> bool:
     arrays = jaxprs.types([*equation.invars, *equation.outvars])
-    if any(isinstance(x, Literal) and x.aval.shape for x in equation.invars):
+    if any(isinstance(x, Literal) and jaxprs.types([x])[0].shape for x in equation.invars):
         return False
     match equation.primitive.name:
         case "reshape" | "squeeze":
