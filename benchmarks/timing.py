@@ -2,11 +2,11 @@
 
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 SHORTEST_SAMPLE_SECONDS = 0.02
@@ -17,6 +17,8 @@ Times = dict[str, dict[str, float]]
 class Case(NamedTuple):
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
+    # As in training, the first argument is donated, and the first result takes its place.
+    carries: bool = False
 
 
 class Compiled(NamedTuple):
@@ -38,24 +40,32 @@ class Timer:
         key = (case.function, structure, tuple(map(jax.typeof, leaves)))
         if key not in self._programs:
             start = time.perf_counter()
-            program = jax.jit(case.function).lower(*case.arguments).compile()
+            function = jax.jit(case.function, donate_argnums=0 if case.carries else ())
+            program = function.lower(*case.arguments).compile()
             self._programs[key] = Compiled(program, time.perf_counter() - start)
         return self._programs[key]
 
-    def compile_together(self, cases: Sequence[Case]) -> None:
-        """On several cores at once, so each one's compile time includes waiting for others."""
-        print(f"compiling {len(cases)} programs", file=sys.stderr)
-        with ThreadPoolExecutor(len(cases)) as pool:
-            list(pool.map(self.compiled, cases))
-
     def call(self, case: Case) -> Any:
-        return self.compiled(case).program(*case.arguments)
+        first, *rest = case.arguments
+        first = jax.tree.map(jnp.copy, first) if case.carries else first
+        return self.compiled(case).program(first, *rest)
+
+    def seconds(self, case: Case, calls: int) -> float:
+        """Of each of so many calls in a row."""
+        program, (first, *rest) = self.compiled(case).program, case.arguments
+        if case.carries:  # A GPU records its graph of kernels anew for the arrays of a new run.
+            first = jax.block_until_ready(program(self.call(case)[0], *rest))[0]
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = program(first, *rest)
+            first = result[0] if case.carries else first
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / calls
 
     def trial(self, case: Case) -> float:
         """The seconds of a call, after a first one if setting up could have been much of that."""
-        run = (self.compiled(case).program, case.arguments, 1)
-        seconds = _seconds_per_call(*run)
-        return seconds if seconds > 2 else _seconds_per_call(*run)
+        seconds = self.seconds(case, 1)
+        return seconds if seconds > 2 else self.seconds(case, 1)
 
     def compare(self, cases: Mapping[str, Case], seconds: float) -> None:
         """Each round runs every case once, so that a busy machine slows them all alike."""
@@ -64,8 +74,8 @@ class Timer:
         for name, case in cases.items():
             # Short programs run in bursts, to time them and not the wait for them.
             calls = max(1, int(SHORTEST_SAMPLE_SECONDS / self.trial(case)))
-            runs[name] = (self.compiled(case).program, case.arguments, calls)
-        self.record(lambda: {name: _seconds_per_call(*run) for name, run in runs.items()}, seconds)
+            runs[name] = (case, calls)
+        self.record(lambda: {name: self.seconds(*run) for name, run in runs.items()}, seconds)
         for name, case in cases.items():
             program, compile_seconds = self.compiled(case)
             memory = peak_bytes(program) / 1e6
@@ -95,14 +105,5 @@ class Timer:
 def peak_bytes(program: jax.stages.Compiled) -> int:
     """The compiler's own plan: arguments, results and scratch space."""
     usage: Any = program.memory_analysis()
-    return usage.argument_size_in_bytes + usage.output_size_in_bytes + usage.temp_size_in_bytes
-
-
-def _seconds_per_call(
-    program: jax.stages.Compiled, arguments: tuple[Any, ...], calls: int
-) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        result = program(*arguments)
-    jax.block_until_ready(result)
-    return (time.perf_counter() - start) / calls
+    results = usage.output_size_in_bytes - usage.alias_size_in_bytes
+    return usage.argument_size_in_bytes + results + usage.temp_size_in_bytes

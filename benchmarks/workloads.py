@@ -32,6 +32,11 @@ class Options(NamedTuple):
     run: str | None = None
     out: Path = Path("gpu-benchmark")  # For the results and the profile of `gpu`.
 
+    def batch(self, usual: tuple[int, int]) -> tuple[int, int]:
+        """Rows and their length. The rows stay as long as `tokens` allows."""
+        length = min(usual[1], self.tokens or usual[1])
+        return self.tokens // length if self.tokens else usual[0], length
+
 
 class Workload(NamedTuple):
     model: Transformer
@@ -45,8 +50,7 @@ class Workload(NamedTuple):
         symbols = make_task(config).symbols
         rng, model = np.random.default_rng(0), abstract_model(config.model, symbols)
         weights = {name: _drawn(name, x.shape, rng) for name, x in weights_of(model).items()}
-        rows, length = max(1, options.tokens // batch[1]) if options.tokens else batch[0], batch[1]
-        ids = jnp.asarray(rng.integers(symbols.size, size=(rows, length)), jnp.int32)
+        ids = jnp.asarray(rng.integers(symbols.size, size=options.batch(batch)), jnp.int32)
         return cls(with_weights(model, jax.device_put(weights)), ids).biased(NEVER_HALTS)
 
     def biased(self, bias: float) -> Self:
