@@ -3,20 +3,21 @@
 import jax
 import numpy as np
 import optax
+import pytest
 
-from sut.kernels.reference import Reference
 from sut.training import output_loss as chunked
 from tests.support import VOCAB, random_ids, small_model
-from tests.test_kernels import assert_same
+from tests.test_kernels import BACK_ENDS, assert_same
 
 
-def test_uneven_chunks_give_the_same_loss_count_and_gradients(monkeypatch):
+@pytest.mark.parametrize("name", sorted({"reference", "gpu", "native"} & set(BACK_ENDS)))
+def test_uneven_chunks_give_the_same_loss_count_and_gradients(name, monkeypatch):
     monkeypatch.setattr(chunked, "LOGIT_BYTES_AT_ONCE", 400)  # 30 tokens in four chunks.
     model, target = small_model(), random_ids([6, 2, 0, 5, 1], 6)
     states, real = np.random.default_rng(0).normal(size=(5, 6, 16)).astype(np.float32), target >= 0
 
     def in_chunks(model, states):
-        loss, correct = chunked.output_loss(model, states, target, 0.1, Reference)
+        loss, correct = chunked.output_loss(model, states, target, 0.1, BACK_ENDS[name])
         return loss.value, correct
 
     def at_once(model, states):
@@ -31,3 +32,20 @@ def test_uneven_chunks_give_the_same_loss_count_and_gradients(monkeypatch):
     )
     assert_same(found, expected)
     assert_same(jax.jit(in_chunks)(model, states), expected[0])
+
+
+def test_the_gpus_kernel_takes_a_vocabulary_of_several_blocks():
+    rng, mask = np.random.default_rng(0), np.array([[True, False, True]])
+    logits, target = 9 * rng.standard_normal((1, 3, 9000), np.float32), np.array([[8949, 0, 7]])
+    logits[0, 1], logits[0, 2, 7], logits[..., 8950:] = np.nan, 50, 99
+
+    def run(name):
+        def score(logits):
+            loss, correct = BACK_ENDS[name](mask).cross_entropy(logits, target, 8950, 0.1)
+            return 3 * loss, correct
+
+        return jax.jit(jax.value_and_grad(score, has_aux=True))(logits)
+
+    found = run("gpu")
+    assert found[0][1] == 1
+    assert_same(found, run("reference"))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from sut import aliases
+from sut.kernels.cross_entropy import score_tokens
 from sut.kernels.hashing import Seeds
 from sut.kernels.remat import Step
 
@@ -101,8 +102,6 @@ class Live(ABC):
     skips_on_device = False
     # Whether its kernels already do what the wrappers promise of dead rows, gradients included.
     clears_dead_rows = False
-    # Whether `map` beats XLA even on rows as wide as a vocabulary.
-    fuses_wide_rows = False
 
     def __init__(self, mask: Bool[Array, "batch length"]) -> None:
         self.mask = mask
@@ -180,6 +179,18 @@ class Live(ABC):
             return y if bias is None else y + bias[None]
 
         return self.map(product, x)
+
+    def cross_entropy(
+        self,
+        logits: Float[Array, "batch length width"],
+        target: Int[Array, "batch length"],
+        choices: int,
+        smoothing: float,
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """The live tokens' summed loss, and how many are right. Later logits are only padding."""
+        by_token = score_tokens(smoothing, keep_rows(self.mask, logits[..., :choices]), target)
+        loss, correct = keep_rows(self.mask, by_token)
+        return loss.sum(), correct.sum()
 
     def attend(
         self,

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from sut import aliases
 from sut.config import LossConfig
 from sut.errors import UserError
+from sut.kernels.cross_entropy import token_losses
 from sut.model import PADDING, ModelOutput, StackOutput, Transformer, Usage
 from sut.model.extra_loss import BatchLoss, ExtraLoss, ForwardPass, Mean, Scalar, Update
 from sut.training.metrics import OWN_NAMES
@@ -115,27 +116,10 @@ def cross_entropy(
     smoothing: float,
     weights: Float[Array, "batch length"] | float = 1.0,
 ) -> Mean:
-    """Over real target tokens. Smoothing spreads its mass evenly over all choices."""
+    """Over real target tokens."""
     real = target != PADDING
     by_token = token_losses(logits, target, smoothing)
     return Mean(jnp.where(real, weights * by_token, 0).sum(), real.sum(dtype=float))
-
-
-def token_losses(
-    logits: Float[Array, "batch length choices"],
-    target: Int[Array, "batch length"],
-    smoothing: float,
-) -> Float[Array, "batch length"]:
-    expected = (1 - smoothing) * target_logits(logits, target) + smoothing * logits.mean(-1)
-    return jax.nn.logsumexp(logits, -1) - expected
-
-
-def target_logits(
-    logits: Float[Array, "batch length choices"], target: Int[Array, "batch length"]
-) -> Float[Array, "batch length"]:
-    """A masked sum, because the gradient of a gather is a scatter, which fuses with nothing."""
-    is_target = jnp.arange(logits.shape[2])[None, None] == target[..., None]
-    return jnp.where(is_target, logits, 0).sum(-1)
 
 
 def mim(usage: Usage) -> Scalar:

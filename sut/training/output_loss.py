@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from sut.kernels import Kernels
-from sut.kernels.interface import keep_rows, merge_axes, split_axis
+from sut.kernels.interface import merge_axes, split_axis
+from sut.kernels.reference import Reference
 from sut.model import PADDING, Transformer
 from sut.model.experts import project
 from sut.model.extra_loss import Mean, Scalar
 from sut.model.stack import Exits
-from sut.training.losses import cross_entropy, target_logits, token_losses
+from sut.training.losses import cross_entropy
 
 LOGIT_BYTES_AT_ONCE = 320_000_000
 VOCABULARY_MULTIPLE = 128
@@ -32,16 +33,13 @@ def output_loss(
     """From `Transformer.read_out`. It also counts the tokens whose target is the likeliest."""
     tokens = (target != PADDING).sum(dtype=float)
     if "decoder" not in model.config.stacks:
-        total, correct = _score(model.classifier(states), target, smoothing)
+        logits, live = model.classifier(states), Reference(target != PADDING)
+        total, correct = live.cross_entropy(logits, target, logits.shape[2], smoothing)
         return Mean(total, tokens), correct
 
     def score(embedding: Embedding, states: States, target: Target) -> tuple[Scalar, Scalar]:
         live = kernels(target != PADDING)
-        logits = project(states, embedding.T, None, live)
-        if live.fuses_wide_rows:
-            by_token = live.map(partial(_score_rows, smoothing), logits[..., :size], target)
-            return by_token[0].sum(), by_token[1].sum()
-        return _score(keep_rows(live.mask, logits[..., :size]).astype(float), target, smoothing)
+        return live.cross_entropy(project(states, embedding.T, None, live), target, size, smoothing)
 
     embedding, size = model.embedding.embedding[...], model.symbols.size
     states = states.astype(model.config.dtype)
@@ -63,21 +61,6 @@ def expected_output_loss(
         return cross_entropy(logits, target, smoothing, exit.probability).total
 
     return jax.lax.map(at_step, exits).sum()
-
-
-def _score(logits: Array, target: Target, smoothing: float) -> tuple[Scalar, Scalar]:
-    # A maximum costs XLA far less than an argmax.
-    correct = (target != PADDING) & (target_logits(logits, target) >= logits.max(-1))
-    return cross_entropy(logits, target, smoothing).total, correct.sum(dtype=float)
-
-
-def _score_rows(
-    smoothing: float, logits: Float[Array, "rows choices"], target: Int[Array, " rows"]
-) -> tuple[Float[Array, " rows"], Float[Array, " rows"]]:
-    """The terms of `_score`, for real tokens."""
-    logits, target = logits[:, None].astype(float), target[:, None]
-    correct = target_logits(logits, target) >= logits.max(-1)
-    return token_losses(logits, target, smoothing)[:, 0], correct[:, 0].astype(float)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))

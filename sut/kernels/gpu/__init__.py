@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sut.kernels.gpu import attention
 from sut.kernels.gpu.activation import trace_activation
+from sut.kernels.gpu.cross_entropy import cross_entropy
 from sut.kernels.gpu.experts import Settings, Sorted, run_experts
 from sut.kernels.gpu.rows import map_rows
 from sut.kernels.gpu.sorting import sort_pairs, sort_tokens
@@ -68,6 +69,18 @@ class Fused(Live):
         is_large = self.mask.size * count_keys(sequences) > MAX_SCORES
         plain = Tiled(self.mask, ACCELERATOR_TILES) if is_large else Reference(self.mask)
         return plain.update_by_sequence(function, state, tokens, sequences)
+
+    def cross_entropy(
+        self,
+        logits: Float[Array, "batch length width"],
+        target: Int[Array, "batch length"],
+        choices: int,
+        smoothing: float,
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        if not self.mask.size:
+            return super().cross_entropy(logits, target, choices, smoothing)
+        rows = merge_axes((logits, jnp.where(self.mask, target, -1)), 2)
+        return cross_entropy(self.tuning, choices, smoothing, *rows)
 
     def attend(
         self,

@@ -1,11 +1,13 @@
 """The CPU back end: a few threaded C++ kernels, each of which reads which tokens are live."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from sut.kernels.cross_entropy import score_tokens
 from sut.kernels.hashing import Seeds
 from sut.kernels.interface import Attended, Experts, ExpertWeights, Live, Pairs, summing
 from sut.kernels.native import attention, loop
@@ -18,7 +20,7 @@ from sut.kernels.tiled import Tiled
 class Native(Live):
     """A function that no kernel can run takes the general route of `Tiled`, which is slower."""
 
-    clears_dead_rows = fuses_wide_rows = True
+    clears_dead_rows = True
 
     def repeat_while(
         self, goes_on: Callable[..., Array], step: Step, carry: PyTree, steps: int, remat: bool
@@ -41,6 +43,16 @@ class Native(Live):
         self, function: Callable[..., Any], state: PyTree, tokens: PyTree, sequences: PyTree
     ) -> Any:
         return Tiled(self.mask).update_by_sequence(function, state, tokens, sequences)
+
+    def cross_entropy(
+        self,
+        logits: Float[Array, "batch length width"],
+        target: Int[Array, "batch length"],
+        choices: int,
+        smoothing: float,
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        loss, correct = self.map(partial(score_tokens, smoothing), logits[..., :choices], target)
+        return loss.sum(), correct.sum()
 
     def attend(
         self,
