@@ -21,6 +21,7 @@ from sut.kernels.gpu.tuning import Tuning
 from sut.kernels.interface import Attended
 from sut.kernels.reference import Reference
 from sut.model import HaltingLoop, VocabSpec
+from sut.model.activations import gelu
 from sut.model.weights import abstract_model
 from tests.support import random_ids, randomised, small_config, small_model
 from tests.test_kernels import BACK_ENDS, SMALL_BLOCKS, assert_same, random_case
@@ -97,7 +98,7 @@ def test_an_activation_that_mixes_columns_gets_a_row_for_each_pair():
 
 ELEMENTWISE = {
     "tanh": jnp.tanh,
-    "erf": jax.lax.erf,
+    "gelu": gelu,
     "expm1": jnp.expm1,
     "log1p": lambda x: jnp.log1p(abs(x)),
     "silu": jax.nn.silu,
@@ -114,7 +115,7 @@ def test_a_translated_function_keeps_its_precision_near_zero_and_far_from_it(nam
     x, function = np.stack([sizes, -sizes])[None], ELEMENTWISE[name]
     in_kernel = partial(GPU(np.ones((1, 2), bool)).map, function)
     assert "rows_" in str(jax.make_jaxpr(in_kernel)(x))
-    tolerance = {"rtol": 1e-5, "atol": 3e-7 * (name == "erf")}
+    tolerance = {"rtol": 1e-5, "atol": 1e-6 * (name == "gelu")}
     np.testing.assert_allclose(in_kernel(x), function(jnp.asarray(x)), **tolerance)
 
 

@@ -40,7 +40,5 @@ def items_of(order: Pointer, first: Scalar, stop: Scalar, SIZE: tl.constexpr) ->
 def _places(
     rows: Vector, exists: Vector, first: Scalar, WIDTH: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tuple:
-    columns, mask = first + tl.arange(0, SIZE)[None, :], exists[:, None]
-    if WIDTH % SIZE != 0:
-        mask = mask & (columns < WIDTH)
-    return rows.to(tl.int64)[:, None] * WIDTH + columns, mask
+    columns = first + tl.arange(0, SIZE)[None, :]
+    return rows.to(tl.int64)[:, None] * WIDTH + columns, exists[:, None] & (columns < WIDTH)

@@ -126,7 +126,7 @@ def _apply(
         tuning,
         inputs=groups._asdict() | inputs,
         results={"y": y, "activated": y if activation else None},
-        ACTIVATION=activation and activation.forward(product.rows, product.columns),
+        ACTIVATION=activation and activation.forward(product.rows, product.quarter),
         CLEARS=clears,
         **options,
     )
@@ -155,8 +155,8 @@ def _through(
         tuning,
         inputs=groups._asdict() | inputs | {"hidden": hidden},
         results={"dx": rows, "gated": rows, "d_gates": None if gates is None else terms},
-        ACTIVATION=activation and activation.backward(product.rows, product.columns),
-        HIDDEN_SHARING=pairs // len(hidden),
+        ACTIVATION=activation and activation.backward(product.rows, product.quarter),
+        SHARING=pairs // len(hidden),
         CLEARS=clears,
         **options,
     )

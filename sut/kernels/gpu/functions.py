@@ -10,8 +10,9 @@ bfloat16 = tl.bfloat16  # The interpreter puts float32 here.
 
 @triton.jit
 def erf(x: Block) -> Block:
-    """7.1.26 of Abramowitz and Stegun, within 1.5e-7. GELU's gradient shares its exponential."""
-    t = 1 / (1 + 0.3275911 * tl.abs(x))
+    """7.1.26 of Abramowitz and Stegun, within 1e-6 in float32. GELU's gradient shares its `exp`."""
+    scaled = 1 + 0.3275911 * tl.abs(x)
+    t = tl.rsqrt(scaled * scaled)  # One instruction, where a division takes several.
     series = ((1.061405429 * t - 1.453152027) * t + 1.421413741) * t - 0.284496736
     size = 1 - (series * t + 0.254829592) * t * tl.exp(-x * x)
     return tl.where(x < 0, -size, size)

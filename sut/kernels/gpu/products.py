@@ -32,6 +32,11 @@ class Product:
         """The blocks that cover a row."""
         return -(-self.outputs // self.columns)
 
+    @property
+    def quarter(self) -> int:
+        """An activation takes these columns at a time. On a whole block it spills registers."""
+        return self.columns // 4
+
 
 @triton.jit
 def apply_layer(
@@ -56,8 +61,10 @@ def apply_layer(
             total += _load_bias(bias, expert, first, P.outputs, P.columns)
         store_rows(y, _gated(total, gates, pairs, exists), pairs, exists, first, P.outputs)
         if activated is not None:
-            hidden = ACTIVATION(total, _of_pairs(seeds, pairs, exists), first)
-            store_rows(activated, hidden, pairs, exists, first, P.outputs)
+            quarters, own_seeds = _quarters(total), _of_pairs(seeds, pairs, exists)
+            for i in tl.static_range(4):
+                hidden = ACTIVATION(quarters[i], own_seeds, first + i * P.quarter)
+                store_rows(activated, hidden, pairs, exists, first + i * P.quarter, P.outputs)
     elif CLEARS:
         store_rows(y, tl.zeros([P.rows, P.columns], tl.float32), pairs, exists, first, P.outputs)
 
@@ -77,7 +84,7 @@ def through_layer(
     d_gates: Pointer,
     P: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    HIDDEN_SHARING: tl.constexpr,
+    SHARING: tl.constexpr,
     CLEARS: tl.constexpr,
 ) -> None:
     """Back through `gate · (activation(hidden) kernel + bias)`, with the activation redone.
@@ -89,18 +96,24 @@ def through_layer(
     if d_gates is not None:
         own_terms = d_gates + pairs * P.parts + first // P.columns
     if expert < P.experts:
-        d_input = _multiply(dy, kernel, expert, pairs, exists, first, P)
-        x = load_rows(hidden, pairs // HIDDEN_SHARING, exists, first, P.outputs, P.columns)
-        x, d_hidden = x.to(tl.float32), _gated(d_input, gates, pairs, exists)
-        if ACTIVATION is not None:
-            x, d_hidden = ACTIVATION(x, _of_pairs(seeds, pairs, exists), d_hidden, first)
-        store_rows(dx, d_hidden, pairs, exists, first, P.outputs)
-        if gated is not None:
-            store_rows(gated, _gated(x, gates, pairs, exists), pairs, exists, first, P.outputs)
-        if d_gates is not None:
-            terms = d_input * x
+        d_inputs = _quarters(_multiply(dy, kernel, expert, pairs, exists, first, P))
+        own_seeds, terms = (
+            _of_pairs(seeds, pairs, exists),
+            tl.zeros([P.rows, P.quarter], tl.float32),
+        )
+        gate = _gated(tl.full([P.rows, 1], 1, tl.float32), gates, pairs, exists)
+        for i in tl.static_range(4):
+            column, d_hidden = first + i * P.quarter, gate * d_inputs[i]
+            x = load_rows(hidden, pairs // SHARING, exists, column, P.outputs, P.quarter)
+            x = x.to(tl.float32)
+            if ACTIVATION is not None:
+                x, d_hidden = ACTIVATION(x, own_seeds, d_hidden, column)
+            store_rows(dx, d_hidden, pairs, exists, column, P.outputs)
+            store_rows(gated, gate * x, pairs, exists, column, P.outputs)
             if P.outputs % P.columns != 0:
-                terms = tl.where(first + tl.arange(0, P.columns)[None, :] < P.outputs, terms, 0)
+                x = tl.where(column + tl.arange(0, P.quarter)[None, :] < P.outputs, x, 0)
+            terms += d_inputs[i] * x
+        if d_gates is not None:
             d_gate = tl.sum(terms, 1)
             if bias is not None:
                 d_gate += _bias_term(dy, bias, expert, pairs, exists, first, P)
@@ -204,6 +217,19 @@ def _multiply(
             right = _load_weights(kernel, term, first, P.inputs, P.outputs, P.depth, P.columns)
         total = tl.dot(left, right, total, P.precision)
     return total
+
+
+@triton.jit
+def _quarters(x: Block) -> tl.tuple:
+    left, right = _halves(x)
+    first, second = _halves(left)
+    third, fourth = _halves(right)
+    return first, second, third, fourth
+
+
+@triton.jit
+def _halves(x: Block) -> tl.tuple:
+    return tl.split(tl.permute(tl.reshape(x, [x.shape[0], 2, x.shape[1] // 2]), [0, 2, 1]))
 
 
 @triton.jit
