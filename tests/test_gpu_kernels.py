@@ -96,6 +96,19 @@ def test_an_activation_that_mixes_columns_gets_a_row_for_each_pair():
     assert_same(found, expected)
 
 
+def test_per_example_gradients_go_through_the_kernels():
+    rng = np.random.default_rng(0)
+    masks, x, kernel = rng.random((2, 1, 5)) < 0.6, rng.random((2, 1, 5, 4)), rng.random((4, 3))
+
+    def gradients(kernels):
+        def loss(kernel, mask, x):
+            return kernels(mask).map(jnp.tanh, kernels(mask).linear(x, kernel)).sum()
+
+        return jax.jit(jax.vmap(jax.grad(loss), (None, 0, 0)))(kernel, masks, x)
+
+    assert_same(gradients(GPU), gradients(Reference))
+
+
 ELEMENTWISE = {
     "tanh": jnp.tanh,
     "gelu": gelu,

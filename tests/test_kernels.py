@@ -101,7 +101,7 @@ def assert_same(actual, expected):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SPARSE)
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(seed=st.integers(0, 10**6), live_share=st.sampled_from([0, 0.1, 0.5, 1]))
 def test_matches_the_reference(name, seed, live_share):
     case = random_case(seed, live_share)

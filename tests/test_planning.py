@@ -84,6 +84,7 @@ needs_gpu_compiler = pytest.mark.skipif(
 def test_the_step_compiles_for_h100s_and_never_waits_for_the_host(tmp_path):
     flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=jit_update"
     settings = ["mesh.expert=1", "mesh.fsdp=2", "model.dropout=0.1", "model.steps=2"]
+    settings += ["--source-length", "80"]  # More keys than one block holds.
     plan = planned("--topology", "h100-4", *settings, XLA_FLAGS=flags)["plan"]
     assert (plan["kernels"], plan["fits"]) == ("gpu", True)
     assert plan["mesh"] == {"data": 2, "fsdp": 2, "expert": 1}

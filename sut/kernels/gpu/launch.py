@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import triton
 import triton.language as tl
+from jax.custom_batching import sequential_vmap
 from jax.interpreters.partial_eval import dce_rules
 from jaxtyping import Array
 
@@ -119,21 +120,19 @@ def _entry(
 
 @cache
 def _jitted(call: _Call, tuning: Tuning) -> Callable[..., tuple[Array, ...]]:
-    """Equal calls share one trace and one lowering."""
-    run = partial(_run, call, tuning)
-    run.__name__ = call.entry.__name__  # type: ignore[attr-defined]
-    return jax.jit(run)
+    """Equal calls share one trace and one lowering. Under `vmap`, they run one after another."""
+    return jax.jit(sequential_vmap(partial(_run, call, tuning)))
 
 
 def _run(call: _Call, tuning: Tuning, *arrays: Array) -> tuple[Array, ...]:
     if tuning.interpret:
         run = partial(interpret, call.entry, call.grid, call.sizes, call.results)
-        return jax.pure_callback(run, call.results, *arrays, vmap_method="sequential")
+        return jax.pure_callback(run, call.results, *arrays)
     import jax_triton  # Its older releases need JAX's CUDA plugin, which the interpreter does not.
 
     options: dict[str, Any] = {"out_shape": call.results}
     if jax_triton.__version_info__ >= (0, 4):
-        backend = {"ptx_version": PTX_VERSION, "maxnreg": call.registers}
+        backend = {"ptx_version": PTX_VERSION, "maxnreg": call.registers, "enable_fp_fusion": True}
         options = {"out_type": call.results, "backend_options": backend}
     if jax.__version_info__ >= (0, 12):
         # jax-triton 0.4.1 has its own rule for unused calls, in a form that JAX no longer takes.
