@@ -122,9 +122,8 @@ def accelerator(monkeypatch):
     return install
 
 
-@pytest.mark.parametrize("back_end", [DoesNotCompile, OnlyAtTheDoctorsShape])
-def test_training_goes_on_and_says_so_once(back_end, accelerator, command, finished_run, tmp_path):
-    accelerator(back_end)
+def test_training_goes_on_and_says_so_once(accelerator, command, finished_run, tmp_path):
+    accelerator(OnlyAtTheDoctorsShape)
     result = command("train", TINY, "model.kernels=gpu", "--out", tmp_path / "run")
     assert (result.status, result.err.count("gpu kernels failed on this device")) == (0, 1)
     assert "RuntimeError: no kernel image" in result.err
@@ -140,6 +139,14 @@ def test_a_loaded_model_goes_on_and_says_so_once(back_end, accelerator, finished
     for _ in range(2):
         assert sut.load(finished_run, ["model.kernels=gpu"]).explain(lines) == expected
     assert capsys.readouterr().err.count("gpu kernels failed on this device") == 1
+
+
+@pytest.mark.slow
+def test_a_wrong_gradient_matters_only_to_training(accelerator):
+    accelerator(WrongGradient)
+    for training in (False, True):
+        fallback.check_kernels(small_config(kernels="gpu"), training=training)
+        assert kernels.failed == ({"gpu"} if training else set())
 
 
 def test_a_fault_that_plain_xla_has_too_is_not_blamed_on_the_kernels(accelerator, capsys):

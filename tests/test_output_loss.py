@@ -36,15 +36,16 @@ def test_uneven_chunks_give_the_same_loss_count_and_gradients(name, monkeypatch)
 
 def test_the_gpus_kernel_takes_a_vocabulary_of_several_blocks():
     rng, mask = np.random.default_rng(0), np.array([[True, False, True]])
-    logits, target = 9 * rng.standard_normal((1, 3, 9000), np.float32), np.array([[8949, 0, 7]])
-    logits[0, 1], logits[0, 2, 7], logits[..., 8950:] = np.nan, 50, 99
+    x, kernel = rng.standard_normal((1, 3, 4), np.float32), 3 * rng.standard_normal((4, 9000))
+    x[0, 1], kernel[:, 8950:] = np.nan, 99
+    target = np.array([[8949, 0, (x[0, 2] @ kernel[:, :8950]).argmax()]])
 
     def run(name):
-        def score(logits):
-            loss, correct = BACK_ENDS[name](mask).cross_entropy(logits, target, 8950, 0.1)
+        def score(x, kernel):
+            loss, correct = BACK_ENDS[name](mask).cross_entropy(x, kernel, target, 8950, 0.1)
             return 3 * loss, correct
 
-        return jax.jit(jax.value_and_grad(score, has_aux=True))(logits)
+        return jax.jit(jax.value_and_grad(score, (0, 1), has_aux=True))(x, kernel)
 
     found = run("gpu")
     assert found[0][1] == 1

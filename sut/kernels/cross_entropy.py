@@ -2,11 +2,18 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 Logits = Float[Array, "*tokens choices"]
 Target = Int[Array, "*tokens"]
 ByToken = Float[Array, "*tokens"]
+
+
+def summed_scores(
+    smoothing: float, logits: Logits, target: Target, counted: Bool[Array, "*tokens"]
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    loss, correct = score_tokens(smoothing, jnp.where(counted[..., None], logits, 0), target)
+    return loss.sum(where=counted), correct.sum(where=counted)
 
 
 def score_tokens(smoothing: float, logits: Logits, target: Target) -> tuple[ByToken, ByToken]:

@@ -61,8 +61,8 @@ class Exchange(Live):
     def map_and_sum(self, function: Callable[..., tuple[Any, Any]], *inputs: PyTree) -> Any:
         return self.local.map_and_sum(function, *inputs)
 
-    def cross_entropy(self, logits: Array, target: Array, choices: int, smoothing: float) -> Any:
-        return self.local.cross_entropy(logits, target, choices, smoothing)
+    def cross_entropy(self, *arguments: Any) -> Any:  # type: ignore[override]
+        return self.local.cross_entropy(*arguments)
 
     def attend(self, queries: Array, attended: Attended, **options: Any) -> Array | None:
         return self.local.attend(queries, attended, **options)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from sut import aliases
-from sut.kernels.cross_entropy import score_tokens
+from sut.kernels.cross_entropy import summed_scores
 from sut.kernels.hashing import Seeds
 from sut.kernels.remat import Step
 
@@ -180,17 +180,29 @@ class Live(ABC):
 
         return self.map(product, x)
 
+    def project(
+        self,
+        x: Float[Array, "batch length inputs"],
+        kernel: Float[Array, "inputs outputs"],
+        bias: Float[Array, " outputs"] | None = None,
+    ) -> Float[Array, "batch length outputs"]:
+        """As `linear`, but the result has the type of `x`, and dead rows may hold anything."""
+        only = ExpertWeights(kernel[None], None if bias is None else bias[None])
+        return self.map_experts(Experts([only]), None, Pairs(x[:, :, None]))[:, :, 0]
+
     def cross_entropy(
         self,
-        logits: Float[Array, "batch length width"],
+        x: Float[Array, "batch length inputs"],
+        kernel: Float[Array, "inputs outputs"],
         target: Int[Array, "batch length"],
         choices: int,
         smoothing: float,
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        """The live tokens' summed loss, and how many are right. Later logits are only padding."""
-        by_token = score_tokens(smoothing, keep_rows(self.mask, logits[..., :choices]), target)
-        loss, correct = keep_rows(self.mask, by_token)
-        return loss.sum(), correct.sum()
+        """Of the logits `x @ kernel`: the live tokens' summed loss, and how many are right.
+
+        Outputs past `choices` are only padding.
+        """
+        return summed_scores(smoothing, self.project(x, kernel)[..., :choices], target, self.mask)
 
     def attend(
         self,

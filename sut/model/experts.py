@@ -41,15 +41,4 @@ def dense(
 ) -> Float[Array, "batch length outputs"]:
     """`layer(x)` at the live tokens, in the layer's type. Other rows may hold anything."""
     bias = None if layer.bias is None else layer.bias[...]
-    return project(x.astype(layer.dtype or float), layer.kernel[...], bias, live)
-
-
-def project(
-    x: Float[Array, "batch length inputs"],
-    kernel: Float[Array, "inputs outputs"],
-    bias: Float[Array, " outputs"] | None,
-    live: Live,
-) -> Float[Array, "batch length outputs"]:
-    """As `live.linear`, but the result has the type of `x`."""
-    only = ExpertWeights(kernel[None], None if bias is None else bias[None])
-    return live.map_experts(Experts([only]), None, Pairs(x[:, :, None]))[:, :, 0]
+    return live.project(x.astype(layer.dtype or float), layer.kernel[...], bias)

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from sut.kernels import Kernels
+from sut.kernels.cross_entropy import summed_scores
 from sut.kernels.interface import merge_axes, split_axis
-from sut.kernels.reference import Reference
 from sut.model import PADDING, Transformer
-from sut.model.experts import project
 from sut.model.extra_loss import Mean, Scalar
 from sut.model.stack import Exits
 from sut.training.losses import cross_entropy
@@ -33,13 +32,14 @@ def output_loss(
     """From `Transformer.read_out`. It also counts the tokens whose target is the likeliest."""
     tokens = (target != PADDING).sum(dtype=float)
     if "decoder" not in model.config.stacks:
-        logits, live = model.classifier(states), Reference(target != PADDING)
-        total, correct = live.cross_entropy(logits, target, logits.shape[2], smoothing)
+        logits = model.classifier(states)
+        total, correct = summed_scores(smoothing, logits, target, target != PADDING)
         return Mean(total, tokens), correct
 
     def score(embedding: Embedding, states: States, target: Target) -> tuple[Scalar, Scalar]:
-        live = kernels(target != PADDING)
-        return live.cross_entropy(project(states, embedding.T, None, live), target, size, smoothing)
+        return kernels(target != PADDING).cross_entropy(
+            states, embedding.T, target, size, smoothing
+        )
 
     embedding, size = model.embedding.embedding[...], model.symbols.size
     states = states.astype(model.config.dtype)

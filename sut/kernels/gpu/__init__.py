@@ -23,6 +23,7 @@ from sut.kernels.interface import (
     Live,
     Pairs,
     check_pairs,
+    keep_rows,
     merge_axes,
     split_axis,
     summing,
@@ -72,13 +73,16 @@ class Fused(Live):
 
     def cross_entropy(
         self,
-        logits: Float[Array, "batch length width"],
+        x: Float[Array, "batch length inputs"],
+        kernel: Float[Array, "inputs outputs"],
         target: Int[Array, "batch length"],
         choices: int,
         smoothing: float,
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         if not self.mask.size:
-            return super().cross_entropy(logits, target, choices, smoothing)
+            return super().cross_entropy(x, kernel, target, choices, smoothing)
+        # Unlike `project`, this spends no pass over the logits on clearing dead rows.
+        logits = keep_rows(self.mask, x) @ kernel.astype(x.dtype)
         rows = merge_axes((logits, jnp.where(self.mask, target, -1)), 2)
         return cross_entropy(self.tuning, choices, smoothing, *rows)
 

@@ -20,7 +20,7 @@ Sums = tuple[Float[Array, ""], Float[Array, ""]]
 def cross_entropy(
     tuning: Tuning, choices: int, smoothing: float, logits: Logits, target: Int[Array, " tokens"]
 ) -> Sums:
-    """As `Live.cross_entropy`. A dead token's target is negative."""
+    """As `summed_scores`, of the first `choices` logits. A dead token's target is negative."""
     return _forward(tuning, choices, smoothing, logits, target)[0]
 
 

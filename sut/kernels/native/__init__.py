@@ -46,12 +46,14 @@ class Native(Live):
 
     def cross_entropy(
         self,
-        logits: Float[Array, "batch length width"],
+        x: Float[Array, "batch length inputs"],
+        kernel: Float[Array, "inputs outputs"],
         target: Int[Array, "batch length"],
         choices: int,
         smoothing: float,
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        loss, correct = self.map(partial(score_tokens, smoothing), logits[..., :choices], target)
+        logits = self.project(x, kernel)[..., :choices]
+        loss, correct = self.map(partial(score_tokens, smoothing), logits, target)
         return loss.sum(), correct.sum()
 
     def attend(
