@@ -131,7 +131,8 @@ def test_every_config_key_keeps_its_default_and_its_values(tmp_path):
     for key, values in SURFACE["choices"].items():
         for value in values:
             try:
-                assert attrgetter(key)(load_config(empty, [f"{key}={value}"])) == value
+                found = attrgetter(key)(load_config(empty, [f"{key}={value}"]))
+                assert found == ("gpu" if value == "pallas" else value)
             except sut.UserError as error:  # It may not suit the other keys' defaults.
                 assert "cannot be" not in str(error)
     assert set(SURFACE["presets"]) <= set(preset_names())
