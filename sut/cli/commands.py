@@ -25,6 +25,7 @@ from sut.parallel import hosts
 from sut.storage.export_folder import ExportFolder
 from sut.storage.inputs import Inputs
 from sut.storage.models import open_folder
+from sut.storage.stored_task import open_task
 from sut.system.compile_cache import keeping_compiled_programs
 from sut.system.files import Location, check_writable, is_remote, write_output
 from sut.system.printable import printable
@@ -237,7 +238,7 @@ def prepare(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
     origin = config.train.init_from and Origin(config, config.train.init_from)
     config = origin.config if origin else config
-    report = prepare_and_check(make_task(config, origin.folder.path if origin else None), config)
+    report = prepare_and_check(origin.task() if origin else make_task(config), config)
     print(json.dumps(report) if arguments.json else describe_data(report))
 
 
@@ -263,6 +264,11 @@ def _score_splits(
     try:
         _print_scores({"updates": model.updates, "splits": splits}, model.task, as_json)
     finally:  # Either result is worth having without the other.
+        if hypotheses and any("\n" in x for x in found[names[0]].outputs):
+            raise UserError(
+                f"an output has a line break, so {hypotheses} cannot hold one on each line. "
+                "Use `sut predict --json`."
+            )
         if hypotheses:
             write_output(hypotheses, "".join(f"{x}\n" for x in found[names[0]].outputs).encode())
 
@@ -271,16 +277,17 @@ def _score_hypotheses(arguments: Namespace) -> None:
     """This needs no model, so a config can stand in for a run."""
     folder = open_folder(arguments.run)
     if folder.marker.exists():
-        task = make_task(folder.read_config(arguments.overrides), stored=folder.path)
+        task = open_task(folder, folder.read_config(arguments.overrides))
     else:
         task = make_task(load_config(arguments.run, arguments.overrides))
     (split,) = choose_splits(task, arguments.split)
-    references = task.held_out(split).references
+    inputs, references, _ = task.held_out(split)
     outputs = read_aligned(arguments.hypotheses, references, split, "hypothesis")
     more = [
         read_aligned(local_copy(x), references, split, "reference") for x in arguments.reference
     ]
-    scores = {"examples": len(outputs), **task.score_against(outputs, [references, *more])}
+    scores = {"examples": len(outputs), "seen_in_training": task.seen_in_training(inputs)}
+    scores |= task.score_against(outputs, [references, *more])
     _print_scores({"splits": {split: scores}}, task, arguments.json)
 
 

@@ -17,6 +17,7 @@ from sut.system.printable import printable, si_count
 # Each score's heading and format.
 _COLUMNS = {
     "examples": ("examples", "{}"),
+    "seen_in_training": ("seen in training", "{}"),
     "accuracy": ("accuracy", "{:.1%}"),
     "macro_f1": ("macro-F1", "{:.1%}"),
     "bits_per_character": ("bits/char", "{:.3f}"),
@@ -63,7 +64,7 @@ def print_scores(splits: Mapping[str, Mapping[str, Any]], notes: Mapping[str, st
     """A column for each score that the splits have."""
     rows = {name: _with_savings(scores) for name, scores in splits.items()}
     columns = _columns(key for row in rows.values() for key, x in row.items() if _is_number(x))
-    shown = [key for key in columns if any(row.get(key) is not None for row in rows.values())]
+    shown = [key for key in columns if any(_shows(row, key) for row in rows.values())]
     if not any(row.get("truncated") for row in rows.values()):
         shown = [key for key in shown if key != "truncated"]
 
@@ -81,12 +82,16 @@ def print_scores(splits: Mapping[str, Mapping[str, Any]], notes: Mapping[str, st
         print("* Tokenised with compounds split, as in the paper. Never compare it with sacreBLEU.")
 
 
+def _shows(scores: Mapping[str, Any], key: str) -> bool:
+    """That it is not known whether training had the inputs is worth a dash."""
+    return scores.get(key) is not None or (key == "seen_in_training" and key in scores)
+
+
 def _columns(scores: Iterable[str]) -> dict[str, tuple[str, str]]:
     """A task's own scores come after the count of examples, under their own names."""
     own = [key for key in scores if key not in _COLUMNS and not key.startswith("macs")]
-    return (
-        {"examples": _COLUMNS["examples"]} | {x: (printable(x), "{:.4g}") for x in own} | _COLUMNS
-    )
+    counts = {key: _COLUMNS[key] for key in ("examples", "seen_in_training")}
+    return counts | {x: (printable(x), "{:.4g}") for x in own} | _COLUMNS
 
 
 def _is_number(value: Any) -> bool:
@@ -112,7 +117,9 @@ def print_sweep(sweep: Sweep) -> None:
     scores = {key: columns[key] for key in (sweep.metric, "mean_depth", "seconds")}
     for name, points in sweep.splits.items():
         examples, size = points[0]["examples"], sweep.sizes[name]
-        print(f"{name}, {examples:,}{f' of {size:,}' * (examples < size)} examples")
+        seen = points[0].get("seen_in_training")
+        print(f"{name}, {examples:,}{f' of {size:,}' * (examples < size)} examples", end=", ")
+        print(f"{'an unknown number' if seen is None else f'{seen:,}'} seen in training")
         savings = dict(_SAVINGS)
         if not any(map(_had_beam, points)):
             del savings["macs_with_beam_saved"]

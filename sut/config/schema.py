@@ -35,6 +35,13 @@ def _model_name(name: str) -> str:
     return name if name in SHIPPED_MODELS and not Path(name).exists() else located(name)
 
 
+def _separator(text: str) -> str:
+    """White space has names, since the command line strips it."""
+    if text not in NAMED_SEPARATORS and (len(text) != 1 or text in '"\r\n\0'):
+        raise ValueError("Give one character, or tab or space")
+    return text
+
+
 def _stored_back_end(name: object) -> object:
     """Stored configs may name the two back ends that `gpu` replaced."""
     return "gpu" if name in ("pallas", "mosaic") else name
@@ -42,6 +49,8 @@ def _stored_back_end(name: object) -> object:
 
 BackEnd = Literal["auto", "native", "tiled", "gpu", "megablox", "reference"]
 MAX_LENGTH = 32_768  # Of a row, in tokens.
+MAX_NEW_TOKENS = 2**16
+NAMED_SEPARATORS = {"tab": "\t", r"\t": "\t", "space": " "}
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -198,6 +207,8 @@ class DataConfig(Choosing):
     input_field: str | None = None
     target_field: str | None = None
     header: bool | None = None
+    separator: Annotated[str, AfterValidator(_separator)] | None = None
+    quoted: bool | None = None
     # Running text.
     block_size: Annotated[int, Field(gt=1, le=MAX_LENGTH)] | None = None
     # Translation.
@@ -275,7 +286,7 @@ class DecodeConfig(Section):
     length_penalty: Annotated[float, Field(ge=0, le=5)] = 1.0
     length_ratio: NonNegativeFloat = 2.0
     length_extra: PositiveInt = 10
-    max_new_tokens: Annotated[int, Field(ge=0, le=2**16)] | None = None
+    max_new_tokens: Annotated[int, Field(ge=0, le=MAX_NEW_TOKENS)] | None = None
     nbest: PositiveInt | None = None
     temperature: NonNegativeFloat = 0.0
     top_k: PositiveInt | None = None

@@ -4,7 +4,6 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain, compress, zip_longest
 from pathlib import Path
 from typing import Protocol
@@ -92,30 +91,22 @@ class TabbedFile:
         return filled_lines([self.path])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Share:
-    """A `fraction` of the pairs, drawn at random but always the same, or else the rest."""
+    """Some of the pairs of a corpus."""
 
     corpus: Written
-    fraction: float
-    held_out: bool
+    taken: Bool[np.ndarray, " pairs"]
 
     @property
     def files(self) -> Sequence[Path]:
         return self.corpus.files
 
     def __iter__(self) -> Iterator[TextPair]:
-        return compress(self.corpus, self._taken)
+        return compress(self.corpus, self.taken)
 
     def places(self, side: int) -> Iterator[Place]:
-        return compress(self.corpus.places(side), self._taken)
-
-    @cached_property
-    def _taken(self) -> Bool[np.ndarray, " pairs"]:
-        count = sum(1 for _ in self.corpus)
-        held = min(max(round(self.fraction * count), 1), count - 1)
-        # NumPy promises that the stream of this older generator never changes.
-        return (np.random.RandomState(0).permutation(count) < held) == self.held_out
+        return compress(self.corpus.places(side), self.taken)
 
 
 @dataclass(frozen=True)
@@ -149,6 +140,11 @@ def read_aligned(path: Path, references: Sequence[str], split: str, what: str) -
 def find_files(split: str, setting: str, suffix: str = "") -> list[Path]:
     """The files that the `setting` of `data.train`, `data.valid` or `data.test` names."""
     paths = setting.split(",") if split == "train" else [setting]
+    for path in paths if suffix else ():
+        if Path(path).is_dir() and not any(Path(path + suffix + x).exists() for x in ("", ".gz")):
+            raise UserError(
+                f"{quote(path)} is a folder. Give the path of a file in it, without its {suffix}."
+            )
     try:
         return [plain_or_gzipped(path + suffix) for path in paths]
     except UserError as error:
@@ -167,6 +163,8 @@ def plain_or_gzipped(path: str | Path) -> Path:
     for candidate in (str(path), f"{path}.gz"):
         if exists(candidate) if is_remote(candidate) else Path(candidate).is_file():
             return local_copy(candidate)
+    if not is_remote(path) and Path(path).is_dir():
+        raise UserError(f"{quote(str(path))} is a folder. Give the path of a file in it.")
     raise UserError(
         f"cannot find {quote(str(path))}, with or without .gz. Check the data settings."
     )

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from sut.config import DataConfig
+from sut.config.schema import MAX_LENGTH
 from sut.data.vocabulary import UNKNOWN
 from sut.errors import UserError
 from sut.system.printable import warn
@@ -14,7 +15,8 @@ from sut.system.printable import warn
 NOTABLE_SHARE = 0.05
 _KEYS = {"too_long": "max_train_length", "unbalanced": "max_ratio"}
 
-# The `pairs` that were read, those `kept`, and those `dropped` for each reason.
+# The `pairs` that were read, those `kept`, and those `dropped` for each reason. The `longest`
+# is the file, line and tokens of that pair, unless the data was prepared before that was noted.
 Report = Mapping[str, Any]
 
 
@@ -72,8 +74,13 @@ def _causes(config: DataConfig, report: Report) -> str:
     ]
     if empty := report["dropped"]["empty"]:
         causes.append(f"{empty:,} with an empty side")
+    if report["dropped"]["too_long"] and "longest" in report:
+        path, line, tokens = report["longest"]
+        return f"{', '.join(causes)}. The longest has {tokens:,} tokens: {path}, line {line}"
     return ", ".join(causes)
 
 
 def _advice(report: Report) -> str:
+    if "longest" in report and report["longest"][-1] > MAX_LENGTH:
+        return f"Shorten the rows that have over {MAX_LENGTH:,} tokens, the most that any can have"
     return "Raise " + " and ".join(f"data.{key}" for key in _dropped_by_key(report))

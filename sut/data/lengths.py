@@ -4,6 +4,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from sut.config import Config, DecodeConfig, ModelConfig
+from sut.config.schema import MAX_LENGTH, MAX_NEW_TOKENS
 from sut.data.examples import Examples
 from sut.errors import LineError, UserError
 from sut.system.printable import warn
@@ -34,6 +35,13 @@ def longest_answer(decode: DecodeConfig, length: int) -> int:
     if decode.max_new_tokens is not None:
         return decode.max_new_tokens + 1
     return int(decode.length_ratio * length) + decode.length_extra
+
+
+def too_long_advice(tokens: int) -> str:
+    """For a text that is over `data.max_length`."""
+    if tokens > MAX_LENGTH:
+        return f"Shorten it: no row can have over {MAX_LENGTH:,}."
+    return "Shorten it or raise that limit."
 
 
 def check_length(config: ModelConfig, length: int) -> None:
@@ -69,8 +77,10 @@ def warn_of_long_references(config: Config, split: str, examples: Examples) -> N
     if count := np.count_nonzero(excess > 0):
         key = "length_extra" if config.decode.max_new_tokens is None else "max_new_tokens"
         enough = getattr(config.decode, key) + excess.max()
+        advice = f"{longer_answers_advice(config)} decode.{key}={enough} would fit them all."
+        if key == "max_new_tokens" and enough > MAX_NEW_TOKENS:
+            advice = f"No answer can have over {MAX_NEW_TOKENS:,} tokens, so shorten the longest."
         warn(
             f"{count:,} of {len(examples):,} references in {split} reach the length limit of "
-            "decoding, so such answers will be truncated. "
-            f"{longer_answers_advice(config)} decode.{key}={enough} would fit them all."
+            f"decoding, so such answers will be truncated. {advice}"
         )

@@ -17,7 +17,7 @@ from rich.progress import track
 
 from sut.config import DataConfig
 from sut.data.cache import cache_folder, cached
-from sut.data.corpus import Corpus, TextPair, digest
+from sut.data.corpus import Corpus, Place, TextPair, digest
 from sut.data.dropping import refuse_total_loss
 from sut.data.examples import Examples, Sequences
 from sut.data.subwords import is_learnt_whole
@@ -31,17 +31,25 @@ _SIDES = ("source", "target")
 _LENGTH = np.dtype("<u2")
 # From sources and targets to the ids of both.
 Encode = Callable[[Sequence[str], Sequence[str]], Sequence[list[list[int]]]]
+# From a side and the number of a pair to where that text stands.
+Locate = Callable[[int, int], Place]
 
 
 class Preparation:
     """Each step is done once for given files and settings, and found in the cache after that."""
 
-    def __init__(self, corpus: Corpus, config: DataConfig, **reading: object) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        config: DataConfig,
+        known_digests: Sequence[str] = (),
+        **reading: object,
+    ) -> None:
         """`reading` is whatever else decides which pairs the files give."""
         self.corpus, self.config = corpus, config
         self._inputs: dict[str, Any] = {
             "task": config.task,
-            "files": [digest(path) for path in corpus.files],
+            "files": list(known_digests or map(digest, corpus.files)),
         }
         self._inputs |= {name: value for name, value in reading.items() if value is not None}
         self._console = Console(stderr=True)
@@ -61,7 +69,7 @@ class Preparation:
         ).composing()
 
     def tokens(
-        self, vocabulary: Vocabulary, encode: Encode | None = None
+        self, vocabulary: Vocabulary, locate: Locate, encode: Encode | None = None
     ) -> tuple[Examples, dict[str, Any]]:
         """The pairs that are fit to train on, and a report of those that were not.
 
@@ -73,11 +81,32 @@ class Preparation:
             "tokens",
             inputs,
             vocabulary.composes,
-            lambda folder: self._write_tokens(folder, vocabulary, encode),
+            lambda folder: self._write_tokens(folder, vocabulary, locate, encode),
             lambda folder: _holds_tokens(folder, vocabulary),
         )
         examples, report = _read_tokens(folder, vocabulary)
-        return examples, {"folder": str(folder), "vocabulary": len(vocabulary), **report}
+        return examples, {
+            "folder": str(folder),
+            "vocabulary": len(vocabulary),
+            **_located(report, locate),
+        }
+
+    def held_out(self, vocabulary: Vocabulary, encode: Callable[[], Examples]) -> Examples:
+        """The share of the same files that is held out of them."""
+
+        def build(folder: Path) -> None:
+            examples = encode()
+            for name, side in zip(_SIDES, (examples.source, examples.target), strict=True):
+                np.savez(
+                    folder / name, tokens=side.tokens, starts=side.starts, lengths=side.lengths
+                )
+
+        inputs = self._inputs | {
+            "max_length": self.config.max_length,
+            "vocabulary": hashlib.sha256(vocabulary.model).hexdigest(),
+        }
+        folder = cached(self.config, "valid", inputs, build)
+        return Examples(*(Sequences(**np.load(folder / f"{name}.npz")) for name in _SIDES))
 
     def _cached(
         self,
@@ -105,9 +134,12 @@ class Preparation:
             raise UserError(f"{self.corpus.files[0]} has no pairs to train on. Check the files.")
         return has_text.total()
 
-    def _write_tokens(self, folder: Path, vocabulary: Vocabulary, encode: Encode | None) -> None:
+    def _write_tokens(
+        self, folder: Path, vocabulary: Vocabulary, locate: Locate, encode: Encode | None
+    ) -> None:
         dropped: Counter[str] = Counter()
-        chunks = -(-self._count // CHUNK_PAIRS)
+        chunks, done = -(-self._count // CHUNK_PAIRS), 0
+        longest = longest_kept = (0, 0, 0)
         with ExitStack() as stack:
             files = [
                 [
@@ -124,14 +156,23 @@ class Preparation:
                 for reason, unfit in self._faults(lengths, encode is None).items():
                     dropped[reason] += int((keep & unfit).sum())
                     keep &= ~unfit
+                longest = _longer(longest, lengths, done)
+                longest_kept = _longer(longest_kept, lengths * keep[None], done)
+                done += len(chunk)
                 for side, counts, (ids_file, lengths_file) in zip(
                     sides, lengths, files, strict=True
                 ):
                     kept = chain.from_iterable(compress(side, keep))
                     ids_file.write(np.fromiter(kept, vocabulary.stored_type).tobytes())
                     lengths_file.write(counts[keep].astype(_LENGTH).tobytes())
-        report = {"pairs": self._count, "kept": self._count - dropped.total(), "dropped": dropped}
-        refuse_total_loss(self.config, report)
+        report = {
+            "pairs": self._count,
+            "kept": self._count - dropped.total(),
+            "dropped": dropped,
+            "longest_pair": longest,
+            "longest_kept": longest_kept,
+        }
+        refuse_total_loss(self.config, _located(report, locate))
         (folder / "report.json").write_text(json.dumps(report), encoding="utf-8")
 
     def _faults(
@@ -143,6 +184,23 @@ class Preparation:
             "too_long": longer > self.config.max_train_length,
             "unbalanced": longer > (self.config.max_ratio or np.inf) * shorter,
         }
+
+
+def _longer(
+    longest: tuple[int, int, int], lengths: Int[np.ndarray, "2 pairs"], first: int
+) -> tuple[int, int, int]:
+    """The side, number and tokens of the longest text so far."""
+    side, number = divmod(int(lengths.argmax()), lengths.shape[1])
+    return max(longest, (side, first + number, int(lengths.max())), key=lambda x: x[-1])
+
+
+def _located(report: dict[str, Any], locate: Locate) -> dict[str, Any]:
+    """Finding the line of the longest pair takes a pass, so it is done only if that was dropped."""
+    report = dict(report)
+    if (longest := report.pop("longest_pair", None)) and report["dropped"]["too_long"]:
+        path, line = locate(*longest[:2])
+        report["longest"] = [str(path), line, longest[-1]]
+    return report
 
 
 def _chunks(pairs: Iterable[TextPair]) -> Iterator[list[TextPair]]:

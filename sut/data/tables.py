@@ -1,27 +1,31 @@
-"""Tables of examples in TSV, CSV or JSONL files, as spreadsheets and scripts save them."""
+"""Which cells of a table's rows are the input and the target."""
 
-import csv
 import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from sut.config.schema import NAMED_SEPARATORS
+from sut.data.provenance import Layout
+from sut.data.table_files import (
+    SAMPLED_ROWS,
+    Dialect,
+    Row,
+    filled,
+    has_records,
+    read_records,
+    read_rows,
+)
 from sut.errors import LineError, UserError, quote
-from sut.system.text import composed, read_lines
+from sut.system.text import composed
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_SAMPLED_ROWS = 1000
 _NAME = re.compile(r"[^\W\d][\w.:/#()-]*( [\w.:/#()-]+){0,2}(?<!\.)")  # What a column is called.
-
-
-class Row(NamedTuple):
-    line: int  # On which it begins.
-    cells: list[str]
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d%?")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_INDEX_NAMES = ("", "Unnamed: 0", "__index_level_0__")  # As pandas writes its index.
 
 
 class Example(NamedTuple):
@@ -30,202 +34,192 @@ class Example(NamedTuple):
     target: str
 
 
-class _Layout(NamedTuple):
-    columns: list[int]  # Of the inputs, and then of the target.
-    width: int
-    header: Row | None
-    first_line: int
-
-
-@dataclass(frozen=True)
 class Table:
-    """Unnamed fields are the first columns that are left. `has_header` is guessed if it is None."""
+    """One file. What `layout` leaves open is settled by reading it, for other files to follow."""
 
-    path: Path
-    input_fields: Sequence[str] = ()
-    target_field: str | None = None
-    has_header: bool | None = None
+    def __init__(
+        self, path: Path, layout: Layout, separator: str | None = None, quoted: bool | None = None
+    ) -> None:
+        self.path, self.layout = path, layout
+        self._dialect = Dialect(
+            NAMED_SEPARATORS.get(separator or "", separator), quoted, layout.by_position
+        )
 
     def __iter__(self) -> Iterator[Example]:
-        for line, cells in self._json_rows() if self._is_json else self._picked_rows():
-            *inputs, target = (" ".join(cell.split()) for cell in cells)
-            if not any(inputs):
+        for line, (*inputs, target) in self._fields() if has_records(self.path) else self._cells():
+            text = (
+                inputs[0] if len(inputs) == 1 else "\t".join(x.replace("\t", " ") for x in inputs)
+            )
+            if not text.strip():
                 raise self._fault(
                     line, "this row has no input. Fill it in, or set data.input_field."
                 )
-            yield Example(line, "\t".join(inputs), target)
+            yield Example(line, text, target)
 
     def describe(self) -> str:
-        if self._is_json or self._layout is None:
-            return self.path.name
-        columns, _, header, _ = self._layout
-        *inputs, target = (quote(header.cells[n]) if header else str(n + 1) for n in columns)
-        found = f"{self.path.name}, from column {' and '.join(inputs)} to {target}"
-        return found if header else f"{found}, with no header"
+        """Once it has been read."""
+        layout = self.layout
+        shown = quote if layout.header else str
+        inputs, target = " and ".join(map(shown, layout.inputs)), shown(layout.target or "")
+        found = f"{self.path.name}, from column {inputs} to {target}"
+        return found if layout.header else f"{found}, with no header"
 
-    @property
-    def _is_json(self) -> bool:
-        return self.path.name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES)
-
-    def _picked_rows(self) -> Iterator[Row]:
-        if self._layout is None:
+    def _cells(self) -> Iterator[Row]:
+        rows = read_rows(self.path, self._dialect)
+        if not (sample := list(islice(rows, SAMPLED_ROWS))):
             return
-        columns, width, header, first_line = self._layout
-        for line, cells in self._rows(*self._dialect):
-            # Files that were joined repeat their header.
-            if line < first_line or (header and _keys(cells) == _keys(header.cells)):
-                continue
-            if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-                raise self._fault(
-                    line,
-                    f"{quote(self._dialect[0].join(cells))} has {len(cells)} cells, where the "
-                    f"table has {width} columns. Correct the row, or quote a cell that holds "
-                    f"{quote(self._dialect[0])}.",
-                )
-            yield Row(line, [cells[column] for column in columns])
-
-    @cached_property
-    def _layout(self) -> _Layout | None:
-        rows = list(islice(self._rows(*self._dialect), _SAMPLED_ROWS))
-        if not rows:
-            return None
-        titles = next((n for n, row in enumerate(rows) if _filled(row.cells) > 1), None)
+        titles = next((n for n, row in enumerate(sample) if filled(row.cells) > 1), None)
         if titles is None:
             raise self._fault(
-                rows[0].line,
-                f"{quote(rows[0].cells[0])} is a single column. Give an input and a target on each "
-                "row, with a tab or a comma between them.",
+                sample[0].line,
+                f"{quote(sample[0].cells[0])} is a single column. Give an input and a target on "
+                "each row, with a tab or a comma between them, or set data.separator.",
             )
-        first, *rest = rows[titles:]
-        named = bool(self.input_fields or self.target_field)
-        if not (named or _is_header(first, rest) if self.has_header is None else self.has_header):
-            # With no header to mark where the table begins, a short row may be a broken example.
-            width = _width(first.cells)
-            return _Layout(
-                self._columns(first.line, list(map(str, range(1, width + 1)))), width, None, 0
-            )
-        names = first.cells[: _width(first.cells)]
-        return _Layout(self._columns(first.line, names), len(names), first, first.line)
+        first, *rest = sample[titles:]
+        width, has_header = _width(first.cells), self._has_header(first, rest)
+        names = first.cells[:width] if has_header else [str(n + 1) for n in range(width)]
+        columns = self._settle(first.line, names, has_header)
+        header = list(map(_key, names)) if has_header else None
+        # With no header to mark where the table begins, a short row may be a broken example.
+        for line, cells in chain(rest if header else sample, rows):
+            if len(cells) < width or (len(cells) > width and filled(cells[width:])):
+                raise self._fault(
+                    line,
+                    f"{quote(' | '.join(cells))} has {len(cells)} cells, where the table has "
+                    f"{width} columns. Correct the row, quote a cell that holds the separator, or "
+                    "set data.separator.",
+                )
+            # Files that were joined repeat their header.
+            if header and _key(cells[0]) == header[0] and list(map(_key, cells[:width])) == header:
+                continue
+            yield Row(line, [cells[column] for column in columns])
 
-    def _columns(self, line: int, names: Sequence[str]) -> list[int]:
-        def find(field: str) -> int:
-            exact = [n for n, name in enumerate(names) if name == field]
-            found = exact or [n for n, key in enumerate(_keys(names)) if [key] == _keys([field])]
-            if len(found) == 1:
-                return found[0]
-            fault = f"{len(found)} columns are" if found else "no column is"
+    def _fields(self) -> Iterator[Row]:
+        fields: list[str] = []
+        for line, record in read_records(self.path):
+            if not fields:
+                names = list(record)
+                fields = [names[n] for n in self._settle(line, names, has_header=True)]
+            cells = []
+            for field in fields:
+                if (value := record.get(field)) is None:
+                    value = next((x for k, x in record.items() if _key(k) == _key(field)), None)
+                if not isinstance(value, str | int | float) or _SURROGATE.search(str(value)):
+                    fault = "is missing" if value is None else "is neither text nor a number"
+                    raise self._fault(line, f"the field {quote(field)} {fault}. Correct the line.")
+                cells.append(value if isinstance(value, str) else json.dumps(value))
+            yield Row(line, cells)
+
+    def _has_header(self, first: Row, rest: Sequence[Row]) -> bool:
+        layout = self.layout
+        fields = {_key(x) for x in (*layout.inputs, layout.target) if x}
+        is_named = bool(fields) and fields <= set(map(_key, first.cells))
+        if layout.is_loose and layout.header and fields and not is_named:
+            return _is_header(first, rest)
+        if layout.header is not None:
+            return layout.header
+        if not all(map(str.isdecimal, fields)):
+            return True
+        return _is_header(first, rest) or (is_named and not _recurs(first, rest))
+
+    def _settle(self, line: int, names: Sequence[str], has_header: bool) -> list[int]:
+        """The places of the inputs, and then of the target."""
+        layout = self.layout
+        try:
+            inputs = [self._find(line, names, field) for field in layout.inputs]
+            target = [self._find(line, names, layout.target)] if layout.target else []
+        except UserError:
+            if not layout.is_loose:
+                raise
+            inputs, target = [], []
+        spare = [n for n, x in enumerate(names) if x.strip() not in _INDEX_NAMES]
+        spare = [n for n in spare if n not in inputs + target]
+        unset = [key for key, x in (("input_field", inputs), ("target_field", target)) if not x]
+        if unset and len(spare) > len(unset) and not layout.by_position:
             raise self._fault(
                 line,
-                f"{fault} called {quote(field)}. Set data.input_field and data.target_field to "
-                f"any of: {quote(', '.join(names))}.",
+                f"there are {len(names)} columns: {_listed(names)}. Choose among them with "
+                f"{' and '.join(f'data.{key}' for key in unset)}.",
             )
-
-        inputs = list(map(find, self.input_fields))
-        target = [find(self.target_field)] if self.target_field else []
-        # Pandas writes its index as a first column with no name.
-        spare = [n for n, x in enumerate(names) if x.strip() not in ("", "Unnamed: 0")]
-        spare = [n for n in spare if n not in inputs + target]
         inputs, spare = (inputs, spare) if inputs else (spare[:1], spare[1:])
         columns = inputs + (target or spare[:1])
         if not inputs or len(set(columns)) <= len(inputs):
             fault = f"{quote(', '.join(names))} has no column for the target beside the input."
             raise self._fault(line, f"{fault} Add one, or correct data.input_field.")
+        # A name that is blank, or that two columns have, could not be found again.
+        *found, last = (
+            names[n] if names[n].strip() and names.count(names[n]) == 1 else str(n + 1)
+            for n in columns
+        )
+        self.layout = layout.model_copy(
+            update={"inputs": found, "target": last, "header": has_header}
+        )
         return columns
 
-    @cached_property
-    def _dialect(self) -> tuple[str, bool]:
-        """The separator, and whether cells are quoted. The file's name only breaks a tie."""
-        lines = list(islice(read_lines(self.path), _SAMPLED_ROWS))
-
-        def rows_that_agree(separator: str) -> int:
-            quoting: Any = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
-            rows = csv.reader(
-                (x[:10_000].replace("\r", "") for x in lines), delimiter=separator, quoting=quoting
-            )
-            try:
-                widths = Counter(len(cells) for cells in rows if _filled(cells) > 1)
-            except csv.Error:
-                return 0
-            return max(widths.values(), default=0)
-
-        separator = max(
-            ",;\t|" if ".csv" in self.path.name.lower() else "\t,;|", key=rows_that_agree
+    def _find(self, line: int, names: Sequence[str], field: str) -> int:
+        exact = [n for n, name in enumerate(names) if name == field]
+        found = exact or [n for n, name in enumerate(names) if _key(name) == _key(field)]
+        if len(found) == 1:
+            return found[0]
+        if not found and field in map(str, range(1, len(names) + 1)):
+            return int(field) - 1
+        fault = f"{len(found)} columns are" if found else "no column is"
+        raise self._fault(
+            line,
+            f"{fault} called {quote(field)}. The columns are: {_listed(names)}. Give every file "
+            "the same header, or set data.input_field, data.target_field and data.header.",
         )
-        if separator != "\t":
-            return separator, True
-        # Spreadsheets quote cells of a TSV file, but to scripts a quotation mark is only text.
-        try:
-            cells = chain.from_iterable(row.cells for row in self._rows(separator, True))
-            return separator, not any("\t" in cell and "\n" in cell for cell in cells)
-        except LineError:
-            return separator, False
-
-    def _rows(self, separator: str, quoted: bool) -> Iterator[Row]:
-        """Those with any text."""
-        lines = read_lines(self.path)
-        if not quoted:
-            rows = (Row(n, line.split(separator)) for n, line in enumerate(lines, start=1))
-            yield from (row for row in rows if _filled(row.cells))
-            return
-        ended = (line.replace("\r", " ") + "\n" for line in lines)
-        reader, done = csv.reader(ended, delimiter=separator, skipinitialspace=True, strict=True), 0
-        try:
-            for cells in reader:
-                if _filled(cells):
-                    yield Row(done + 1, cells)
-                done = reader.line_num
-        except csv.Error as error:
-            advice = "Close each quoted cell, and double any quotation mark within one."
-            raise self._fault(done + 1, f"this row cannot be read ({error}). {advice}") from error
-
-    def _json_rows(self) -> Iterator[Row]:
-        fields: list[str] = []
-        for line, text in enumerate(read_lines(self.path), start=1):
-            if not text.strip():
-                continue
-            try:
-                record = json.loads(text)
-                json.dumps(record, ensure_ascii=False).encode()  # No lone surrogate.
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):
-                raise self._fault(line, f"{quote(text)} is no JSON object. Give one on each line.")
-            names = list(record)
-            fields = fields or [names[n] for n in self._columns(line, names)]
-            by_key = dict(zip(_keys(names), record.values(), strict=True))
-            values = [record.get(x, by_key.get(_keys([x])[0])) for x in fields]
-            for field, value in zip(fields, values, strict=True):
-                if not isinstance(value, str | int | float):
-                    fault = "is missing" if value is None else "is neither text nor a number"
-                    raise self._fault(line, f"the field {quote(field)} {fault}. Correct the line.")
-            yield Row(line, [x if isinstance(x, str) else json.dumps(x) for x in values])
 
     def _fault(self, line: int, message: str) -> UserError:
         return LineError(str(self.path), line, message)
 
 
 def _is_header(first: Row, rest: Sequence[Row]) -> bool:
-    """Its cells read as names, and it is not made of what the rows below it are made of."""
-    cells = [cell.strip() for cell in first.cells]
-    if not all(_NAME.fullmatch(cell) for cell in cells if cell):
+    """Whether the first row is unlike those below it."""
+    if _recurs(first, rest):
         return False
-    others = [row for row in rest if _keys(row.cells) != _keys(cells)]
-    if len(rest) - len(others) > max(2, len(rest) // 50):  # Too often for files that were joined.
+    columns = [(cell, below) for cell, below in _columns(first, rest) if cell]
+    if any(_stands_out(cell, below) for cell, below in columns):
+        return True
+    known = [set(cell.split()) <= set(" ".join(below).split()) for cell, below in columns]
+    is_a_phrase = (len(cell.split()) > 2 for cell, _ in columns)
+    if all(known) or any(a and b for a, b in zip(known, is_a_phrase, strict=True)):
         return False
-    below = [[x.cells[n].strip() for x in others if n < len(x.cells)] for n in range(len(cells))]
-    is_a_value = any(
-        cell and column.count(cell) > 1 for cell, column in zip(cells, below, strict=True)
-    )
-    known = (set(x.split()) <= set(" ".join(y).split()) for x, y in zip(cells, below, strict=True))
-    return not (is_a_value or all(known))
+    return all(_NAME.fullmatch(cell) for cell, _ in columns)
 
 
-def _keys(cells: Sequence[str]) -> list[str]:
-    return [" ".join(composed(cell).casefold().split()) for cell in cells]
+def _stands_out(cell: str, below: Sequence[str]) -> bool:
+    """A word above numbers, or a new value above a few that each recur."""
+    if _NUMBER.fullmatch(cell) or len(below) < 2:
+        return False
+    counts = Counter(below)
+    is_closed = min(counts.values()) > 2 and cell not in counts
+    return is_closed or all(map(_NUMBER.fullmatch, counts))
 
 
-def _filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+def _recurs(first: Row, rest: Sequence[Row]) -> bool:
+    columns = _columns(first, rest)
+    if len(rest) - len(columns[0][1]) > max(2, len(rest) // 50):  # Too often for joined files.
+        return True
+    return any(cell and below.count(cell) > 1 for cell, below in columns)
+
+
+def _columns(first: Row, rest: Sequence[Row]) -> list[tuple[str, list[str]]]:
+    """Each cell of the first row, with those below it in the rows that are not its copies."""
+    keys = list(map(_key, first.cells))
+    others = [row.cells for row in rest if list(map(_key, row.cells)) != keys]
+    return [
+        (cell.strip(), [cells[n].strip() for cells in others if n < len(cells)])
+        for n, cell in enumerate(first.cells)
+    ]
+
+
+def _key(name: str) -> str:
+    return " ".join(composed(name).casefold().split())
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(quote, names[:50])) + ", …" * (len(names) > 50)
 
 
 def _width(cells: Sequence[str]) -> int:

@@ -16,7 +16,7 @@ from sut.data.corpus import read_aligned
 from sut.data.examples import Examples, Sequences
 from sut.data.lengths import check_examples, check_length
 from sut.doctor.fallback import check_kernels
-from sut.errors import UserError
+from sut.errors import LineError, UserError
 from sut.inference.likelihood import Scorer
 from sut.inference.prediction import Prediction, predictions
 from sut.inference.predictor import Answers, Predictor
@@ -34,11 +34,12 @@ from sut.model.cost import (
 from sut.model.weights import Weights, abstract_model, weights_of, with_weights
 from sut.parallel import Partitioner
 from sut.storage.models import open_folder
+from sut.storage.stored_task import open_task
 from sut.system.files import Location
 from sut.system.progress import progress
 from sut.system.remote import local_copy
 from sut.system.text import encode_lines
-from sut.tasks import Task, choose_splits, make_task
+from sut.tasks import Task, choose_splits
 
 
 class Evaluation(NamedTuple):
@@ -56,6 +57,7 @@ class Split(NamedTuple):
     references: list[str]
     ids: list[list[int]]  # Empty for a blank input.
     more_references: Sequence[list[str]] = ()
+    seen_in_training: int | None = None
 
 
 def check_threshold(threshold: float) -> float:
@@ -85,7 +87,7 @@ class TrainedModel:
         """A `task` that has already read its data saves reading it again."""
         folder = open_folder(path)
         config = folder.read_config(overrides)
-        task = task or make_task(config, stored=folder.path)
+        task = task or open_task(folder, config)
         needed = stored = weights_of(abstract_model(config.model, task.symbols))
         trained = folder.trained_config().model
         if trained.halting_rule != config.model.halting_rule:  # Its halting head is left behind.
@@ -226,7 +228,10 @@ class TrainedModel:
             kept = [number * size // count for number in range(count)]
             # The rest are blanked and not dropped, so that an error names the right line.
             taken = set(kept)
-            ids = self.encode([x if n in taken else "" for n, x in enumerate(inputs)], origin)
+            try:
+                ids = self.encode([x if n in taken else "" for n, x in enumerate(inputs)], origin)
+            except LineError as error:
+                raise self.task.located(name, error) from None
             splits[name] = Split(
                 name,
                 size,
@@ -234,6 +239,7 @@ class TrainedModel:
                 [references[place] for place in kept],
                 [ids[place] for place in kept],
                 [[lines[place] for place in kept] for lines in others],
+                self.task.seen_in_training([inputs[place] for place in kept]),
             )
         return splits
 
@@ -324,6 +330,7 @@ class TrainedModel:
             quality = self.task.score_against(outputs, [references, *split.more_references])
         scores = {
             "examples": len(inputs),
+            "seen_in_training": split.seen_in_training,
             **quality,
             "truncated": sum(prediction.truncated for prediction in found),
             "mean_depth": steps / tokens if tokens else None,

@@ -4,17 +4,22 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from pydantic import TypeAdapter
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from sut.config import Config, EvalConfig
+from sut.data.provenance import NOTES_FILE, DataFile
 from sut.errors import UserError
 from sut.model.weights import Weights
+from sut.storage.data_files import identify_files, without_paths
 from sut.storage.folder import WEIGHTS_FILE, ModelFolder
 from sut.storage.naming import EXPORT_MARKER
 from sut.system.files import drafting
 from sut.system.remote import local_copy
 from sut.tasks import Task
+
+_FILES = TypeAdapter(dict[str, list[DataFile]])
 
 
 class ExportFolder(ModelFolder):
@@ -42,17 +47,30 @@ class ExportFolder(ModelFolder):
         shardings = {name: x.sharding for name, x in shapes.items()}
         return jax.device_put(weights, shardings), updates
 
+    def withheld_files(self) -> dict[str, list[DataFile]]:
+        if not (self.path / NOTES_FILE).exists():  # It is from when exports kept their paths.
+            return {}
+        try:
+            return _FILES.validate_python(self._read_marker("data"))
+        except ValueError as error:
+            raise UserError(f"{self.marker} is damaged. Export the run again.") from error
+
     def write(self, config: Config, task: Task, weights: Weights, updates: list[int]) -> None:
         """The folder appears whole or not at all, and replaces nothing but an empty one."""
         # Safetensors copies an array's memory as it lies, and a TPU's may not be in C order.
         arrays = {name: np.asarray(x, order="C") for name, x in jax.device_get(weights).items()}
+        # Files may have changed since training, so the hashes taken then come first.
+        files = task.provenance.notes.files or identify_files(config.data)
+        provenance = task.provenance.noting(files=files)
+        listed = _FILES.dump_python(files)
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with drafting(self.path) as place:
                 draft = ExportFolder(place)
                 draft.path.mkdir()
                 (draft.path / WEIGHTS_FILE).write_bytes(save(arrays))
-                draft.write_config(config, updates=updates)
+                draft.write_config(without_paths(config), updates=updates, data=listed)
+                provenance.store(draft.path)
                 task.store(draft.path)
         except OSError as error:
             raise UserError(

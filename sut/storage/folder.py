@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from sut.config import Config, EvalConfig, MeshConfig
 from sut.config.files import Overrides, as_words, differences, dump_config, load_config
+from sut.data.provenance import PROVENANCE_FILES, DataFile
 from sut.errors import UserError
 from sut.kernels import PLAIN_XLA
 from sut.model.halting.loop import has_weights
@@ -37,7 +38,7 @@ class ModelFolder(ABC):
     @property
     def contents(self) -> list[Path]:
         """Every file and folder that is, or may become, a part of the model, but the task's."""
-        return [self.marker, self.config]
+        return [self.marker, self.config, *(self.path / name for name in PROVENANCE_FILES)]
 
     def download(self) -> None:
         if self._mirror:
@@ -50,6 +51,10 @@ class ModelFolder(ABC):
     @abstractmethod
     def read_weights(self, shapes: Weights, config: EvalConfig) -> tuple[Weights, list[int]]:
         """The weights, sharded as `shapes` are, and the updates whose mean they are."""
+
+    def withheld_files(self) -> dict[str, list[DataFile]]:
+        """By data key, those whose paths the config leaves out."""
+        return {}
 
     def trained_config(self) -> Config:
         self._read_marker("format_version")

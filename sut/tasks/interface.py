@@ -1,6 +1,7 @@
 """All that the rest of the package knows of a task."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -11,6 +12,8 @@ from sut.config import Config, DataConfig
 from sut.config.registry import Part
 from sut.data.batching import Batch
 from sut.data.examples import Examples, Indices
+from sut.data.provenance import DataFile, Keys, Provenance, hashed
+from sut.errors import LineError
 from sut.model import VocabSpec
 from sut.model.extra_loss import ExtraLoss
 from sut.tasks.description import Description, Published, Verdict
@@ -53,6 +56,9 @@ class Task(Part):
     scored_by_likelihood: bool = False
     block_size: int | None = None  # For running text, which has no end: the tokens seen at once.
     gives_probabilities: bool = False  # Whether a classifier's predictions list every class's.
+    # Whoever opens a stored model sets these.
+    read_provenance: Callable[[], Provenance] = Provenance
+    withheld: Mapping[str, Sequence[DataFile]] = {}  # By data key: paths that an export lacks.
 
     @classmethod
     def build(cls, config: Config, stored: Path | None) -> "Task":
@@ -186,6 +192,42 @@ class Task(Part):
     def score_likelihood(self, log_probability: float, tokens: int, lines: Sequence[str]) -> Scores:
         """From the totals over these lines."""
         raise NotImplementedError
+
+    def located(self, split: str, error: LineError) -> LineError:
+        """A fault in the input with that number in the split, named by where that input stands."""
+        return error
+
+    # Which inputs training had.
+
+    @cached_property
+    def provenance(self) -> Provenance:
+        return self.read_provenance()
+
+    def provenance_after(self, examples: Examples | None) -> Provenance:
+        """Once the model has trained on this task's data, whose examples may be at hand."""
+        if (keys := self.training_keys(examples)) is None:
+            return self.provenance.noting(has_all_keys=False)
+        return self.provenance.adding(keys)
+
+    def training_keys(self, examples: Examples | None) -> Keys | None:
+        if self.scored_by_likelihood:
+            return None
+        source = (examples or self.examples("train")).source
+        ids, spans = (
+            source.tokens.astype("<i4", copy=False),
+            zip(source.starts, source.lengths, strict=True),
+        )
+        return hashed(ids[start : start + length].tobytes() for start, length in spans)
+
+    def input_keys(self, inputs: Iterable[str]) -> Keys:
+        encoded = (self.encode(x) if x.strip() else [] for x in inputs)
+        return hashed(np.array(ids, "<i4").tobytes() for ids in encoded)
+
+    def seen_in_training(self, inputs: Sequence[str]) -> int | None:
+        """How many of these inputs training had, or None if that is not known."""
+        if not (self.provenance.notes.has_all_keys and len(self.provenance.keys)):
+            return None
+        return int(self.provenance.has(self.input_keys(inputs)).sum())
 
     # For the report.
 

@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 from sut.config import DataConfig
 from sut.config.part_settings import ScanSettings
 from sut.data.corpus import Place, TextPair, Written, plain_or_gzipped
+from sut.data.examples import Examples
+from sut.data.provenance import Keys
 from sut.data.subwords import Pieces
 from sut.errors import UserError
 from sut.tasks.description import Description
@@ -70,6 +72,9 @@ class ScanTask(Seq2SeqTask):
                 f"{'Lower' if kept.longer else 'Raise'} it."
             )
         return kept
+
+    def training_keys(self, examples: Examples | None) -> Keys:
+        return self.input_keys(command for command, _ in self.corpus("train"))
 
     def describe(self) -> Description:
         summary = "Write the actions that a command asks for. Only an exact match counts as right."

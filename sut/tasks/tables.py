@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import chain, islice
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -13,13 +13,15 @@ from jaxtyping import Bool
 from pydantic import BaseModel
 
 from sut.config import Config
-from sut.data.corpus import Place, TextPair
+from sut.data.corpus import Place, TextPair, Written
 from sut.data.examples import Examples
 from sut.data.preparing import Preparation
+from sut.data.provenance import Keys, Layout, Provenance
 from sut.data.subwords import Pieces
-from sut.data.tables import Table
+from sut.data.table_cache import MAX_LABELS, CachedTables, examples_of
+from sut.data.tables import Example, Table
 from sut.data.vocabulary import END, START, spaced
-from sut.errors import LineError, UserError, quote
+from sut.errors import UserError, quote
 from sut.model import VocabSpec
 from sut.system.printable import warn
 from sut.system.text import composed, read_text
@@ -27,22 +29,20 @@ from sut.tasks.description import Description
 from sut.tasks.interface import HeldOut
 from sut.tasks.text_task import FILE_KEYS, TEXT_KEYS, TextTask
 
-LABELS_FILE, MOST_LABELS = "labels.json", 10_000
+LABELS_FILE = "labels.json"
+_KINDS = "a TSV, CSV, JSONL or Parquet file"
 
 
 @dataclass(frozen=True)
-class _Tables:
-    tables: Sequence[Table]
-
-    @property
-    def files(self) -> list[Path]:
-        return [table.path for table in self.tables]
+class _HeldOutTable:
+    files: Sequence[Path]
+    rows: Sequence[Example]
 
     def __iter__(self) -> Iterator[TextPair]:
-        return ((row.input, row.target) for table in self.tables for row in table)
+        return ((row.input, row.target) for row in self.rows)
 
     def places(self, side: int) -> Iterator[Place]:
-        return ((table.path, row.line) for table in self.tables for row in table)
+        return ((self.files[0], row.line) for row in self.rows)
 
 
 class Seq2SeqTask(TextTask):
@@ -55,23 +55,41 @@ class Seq2SeqTask(TextTask):
         "input_field",
         "target_field",
         "header",
+        "separator",
+        "quoted",
         "max_ratio",
         *TEXT_KEYS,
     )
 
-    def read(self, split: str) -> _Tables:
-        data, files = self.config, self.files(split, "a TSV, CSV or JSONL file")
-        return _Tables([Table(x, self._fields, data.target_field, data.header) for x in files])
+    def __init__(self, config: Config, stored: Path | None) -> None:
+        super().__init__(config, stored)
+        self._held_out: dict[str, _HeldOutTable] = {}
+
+    def read(self, split: str) -> Written:
+        if split == "train":
+            return self._tables
+        if split not in self._held_out:
+            files = self.files(split, _KINDS)
+            table = Table(files[0], self._layout, self.config.separator, self.config.quoted)
+            rows = list(examples_of(table, self.keeps_spacing))
+            self._held_out[split] = _HeldOutTable(files, rows)
+        return self._held_out[split]
+
+    @cached_property
+    def row_keys(self) -> Keys:
+        return self._tables.keys
+
+    def provenance_after(self, examples: Examples | None) -> Provenance:
+        return super().provenance_after(examples).noting(layout=self._tables.summary.layout)
 
     def prepare(self) -> dict[str, Any]:
-        return super().prepare() | {"tables": [x.describe() for x in self.read("train").tables]}
-
-    def held_out(self, split: str) -> HeldOut:
-        self._encoded(split, 0, self.encode)  # Here a fault can still be named by its line.
-        return super().held_out(split)
+        return super().prepare() | {"tables": self._tables.summary.descriptions}
 
     def score(self, outputs: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
-        return super().score(list(map(composed, outputs)), list(map(composed, references)))
+        given, right = list(map(composed, outputs)), list(map(composed, references))
+        if self.keeps_spacing:
+            return {"accuracy": sum(map(str.__eq__, given, right)) / len(right)}
+        return super().score(given, right)
 
     def describe(self) -> Description:
         summary = "Write the target text for an input text. Only an exact match counts as right."
@@ -84,19 +102,42 @@ class Seq2SeqTask(TextTask):
     def _fields(self) -> list[str]:
         return [self.config.input_field] if self.config.input_field else []
 
+    def _with_keys(self, layout: Layout) -> Layout:
+        """What the config sets comes first."""
+        keys = {"inputs": self._fields, "target": self.config.target_field}
+        chosen: dict[str, Any] = {name: value for name, value in keys.items() if value}
+        if self.config.header is not None:
+            chosen["header"] = self.config.header
+        return layout.model_copy(update=chosen | {"is_chosen": any(keys.values())})
+
+    @cached_property
+    def _layout(self) -> Layout:
+        """Decided once: when the model was trained, or else by the first training file."""
+        stored = self.provenance.notes.layout
+        if stored == Layout() and (self.config.train or self.config.path):
+            return self._tables.summary.layout
+        return self._with_keys(stored)
+
+    @cached_property
+    def _tables(self) -> CachedTables:
+        asked, layout = map(self._with_keys, (Layout(), self.provenance.notes.layout))
+        files = self.files("train", _KINDS)
+        return CachedTables(files, self.config, asked, layout, self.keeps_spacing)
+
     @cached_property
     def _preparation(self) -> Preparation:
-        return Preparation(self.training_corpus(), self.config, **self._reading)
+        return Preparation(
+            self.training_corpus(), self.config, self._tables.digests, **self._reading
+        )
 
     @property
     def _reading(self) -> dict[str, Any]:
-        columns = self.config.model_dump(include={"input_field", "target_field", "header"})
-        formats = [path.name.lower().partition(".")[2] for path in self.corpus("train").files]
-        return columns | {"valid_fraction": self.valid_fraction, "formats": formats}
+        return self._tables.reading | {"held_out": self._share}
 
     @cached_property
     def _training(self) -> tuple[Examples, dict[str, Any]]:
-        return self._preparation.tokens(self.vocabulary, self.encode_pairs)
+        locate = partial(self._place, "train")
+        return self._preparation.tokens(self.vocabulary, locate, self.encode_pairs)
 
 
 class _Labels(BaseModel):
@@ -139,14 +180,14 @@ class ClassificationTask(Seq2SeqTask):
         """Those of training, in order."""
         if self._known:
             return self._known.labels
-        counts, corpus = Counter[str](), self.corpus("train")
-        for _, label in self.read("train"):  # With any share that is held out of it.
-            counts[composed(label)] += 1
-            if len(counts) > MOST_LABELS:
-                raise UserError(
-                    f"{corpus.files[0]} has over {MOST_LABELS:,} labels, such as {quote(label)}. "
-                    "Set data.input_field and data.target_field to the right columns."
-                )
+        counts, corpus = Counter[str](), self._tables  # With any share that is held out of it.
+        for label, count in corpus.summary.targets.items():
+            counts[composed(spaced(label))] += count
+        if len(corpus.summary.targets) > MAX_LABELS:
+            raise UserError(
+                f"{corpus.files[0]} has over {MAX_LABELS:,} labels, such as {quote(label)}. "
+                "Set data.input_field and data.target_field to the right columns."
+            )
         labels = sorted(filter(None, counts))
         if len(labels) < 2:
             raise UserError(f"{corpus.files[0]} has fewer than two labels. Check its columns.")
@@ -165,13 +206,14 @@ class ClassificationTask(Seq2SeqTask):
         return VocabSpec(super().symbols.size, START, separator=END, classes=classes)
 
     def prepare(self) -> dict[str, Any]:
-        corpus = self.corpus("train")
-        for number, (text, label) in enumerate(corpus):
-            try:
-                self._parts(text), self.encode_target(label)
-            except UserError as error:
-                path, line = next(islice(corpus.places(1), number, None))
-                raise LineError(str(path), line, error) from error
+        counted = self._tables.summary.targets
+        # Only a fault is worth a pass over the rows, to find its line.
+        if set(counted) - set(self.labels) or self._texts != max(len(self._fields), 1):
+            for number, (text, label) in enumerate(self.corpus("train")):
+                try:
+                    self._parts(text), self.encode_target(label)
+                except UserError as error:
+                    raise self._fault("train", 1, number, error) from error
         return super().prepare() | {"labels": self.labels}
 
     def store(self, folder: Path) -> None:

@@ -1,7 +1,7 @@
 """What the tasks that turn one text into another have in common."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,10 +10,12 @@ import numpy as np
 from jaxtyping import Bool
 
 from sut.config import Config
+from sut.data.batching import check_batch_size
 from sut.data.cache import cache_root, cached
 from sut.data.corpus import (
     Composed,
     Corpus,
+    Place,
     Share,
     Written,
     find_files,
@@ -23,8 +25,10 @@ from sut.data.corpus import (
 )
 from sut.data.dropping import refuse_unasked_loss, warn_of_loss, warn_of_unknown
 from sut.data.examples import Examples, Sequences
-from sut.data.lengths import warn_of_long_references
+from sut.data.lengths import too_long_advice, warn_of_long_references
 from sut.data.preparing import Preparation
+from sut.data.provenance import Keys, checksum, text_keys
+from sut.data.splitting import Mask, held_out_rows
 from sut.data.subwords import Pieces
 from sut.data.tensorflow_datasets import read_split
 from sut.data.tokenizers import STORED_FILES, TOKENIZER_KEYS, Tokenizer
@@ -90,9 +94,30 @@ class TextTask(Task):
 
     def corpus(self, split: str) -> Written:
         """The same, but with `data.valid_fraction` held out."""
-        if split == "test" or not (fraction := self.valid_fraction):
+        if split == "test" or not self.valid_fraction:
             return self.read(split)
-        return Share(self.read("train"), fraction, held_out=split == "valid")
+        return Share(self.read("train"), self._is_held_out == (split == "valid"))
+
+    @cached_property
+    def row_keys(self) -> Keys:
+        """Of each row of the training files, with any that are held out."""
+        return self.input_keys(source for source, _ in self.read("train"))
+
+    def training_keys(self, examples: Examples | None) -> Keys | None:
+        if self.block_size:  # Running text has no rows.
+            return None
+        return self.row_keys[~self._is_held_out] if self.valid_fraction else self.row_keys
+
+    def input_keys(self, inputs: Iterable[str]) -> Keys:
+        return text_keys(inputs, self.keeps_spacing)
+
+    def seen_in_training(self, inputs: Sequence[str]) -> int | None:
+        return None if self.block_size else super().seen_in_training(inputs)
+
+    @property
+    def keeps_spacing(self) -> bool:
+        by_character = self.config.tokenizer == "char" and not self.config.vocabulary
+        return by_character and self.provenance.notes.keeps_spacing
 
     @property
     def valid_fraction(self) -> float | None:
@@ -111,12 +136,18 @@ class TextTask(Task):
 
     def prepare(self) -> dict[str, Any]:
         # A fault in the held-out files must show now, and not after hours of training.
-        splits = {split: self.held_out(split) for split in ("valid", *self.test_splits)}
-        if not splits["valid"].inputs:
-            raise UserError(f"the valid split has no examples. Check {splits['valid'].origin}.")
+        if not self.valid_fraction and not (found := self.held_out("valid")).inputs:
+            raise UserError(f"the valid split has no examples. Check {found.origin}.")
+        if self.valid_fraction and len(self.row_keys) and not self._is_held_out.any():
+            raise UserError(
+                f"the valid split has no examples, since {self.read('train').files[0]} has only "
+                "one input. Add others, or set data.valid."
+            )
+        splits = {split: self.held_out(split) for split in self.test_splits}
         training, report = self._training
         if not self._has_begun:  # A run that has begun may go on.
             refuse_unasked_loss(self.config, report, self.MOST_DROPPED)
+        self._require_room_in_a_batch(training)
         examples = {"train": training, "valid": self.examples("valid")}
         for split in self.test_splits:
             # These references are only compared with answers, so no length is too much.
@@ -128,7 +159,7 @@ class TextTask(Task):
         if "decoder" in self.settings.model.stacks and not self.scored_by_likelihood:
             for split, pairs in examples.items():
                 warn_of_long_references(self.settings, split, pairs)
-        return report
+        return {name: value for name, value in report.items() if name != "longest_kept"}
 
     def store(self, folder: Path) -> None:
         self.vocabulary.store(folder)
@@ -136,14 +167,25 @@ class TextTask(Task):
     def examples(self, split: str) -> Examples:
         if split == "train":
             return self._training[0]
-        return Examples(
-            self._encoded(split, 0, self.encode), self._encoded(split, 1, self.encode_target)
-        )
+
+        def encode() -> Examples:
+            return Examples(
+                self._encoded(split, 0, self.encode), self._encoded(split, 1, self.encode_target)
+            )
+
+        if split == "valid" and self.valid_fraction:
+            return self._preparation.held_out(self.vocabulary, encode)
+        return encode()
 
     def held_out(self, split: str) -> HeldOut:
         corpus = self.corpus(split)
         pairs = list(corpus)
         return HeldOut([s for s, _ in pairs], [t for _, t in pairs], str(corpus.files[0]))
+
+    def located(self, split: str, error: LineError) -> LineError:
+        if self.block_size:
+            return error
+        return self._fault(split, 0, error.line - 1, error.fault)
 
     def encode(self, line: str) -> list[int]:
         return self._ids(line)
@@ -171,12 +213,27 @@ class TextTask(Task):
 
     def _encoded(self, split: str, side: int, encode: Callable[[str], list[int]]) -> Sequences:
         """A fault is named by the file and line that hold it."""
-        corpus = self.corpus(split)
+        texts = [pair[side] for pair in self.corpus(split)]
         try:
-            return Sequences.of(encode_lines(encode, [pair[side] for pair in corpus]))
+            return Sequences.of(encode_lines(encode, texts))
         except LineError as error:
-            path, line = next(islice(corpus.places(side), error.line - 1, None))
-            raise LineError(str(path), line, error.__cause__) from error
+            raise self._fault(split, side, error.line - 1, error.fault) from error
+
+    def _place(self, split: str, side: int, number: int) -> Place:
+        return next(islice(self.corpus(split).places(side), number, None))
+
+    def _fault(self, split: str, side: int, number: int, fault: object) -> LineError:
+        path, line = self._place(split, side, number)
+        return LineError(str(path), line, fault)
+
+    def _require_room_in_a_batch(self, training: Examples) -> None:
+        """`check_batch_size`, with the file and line."""
+        try:
+            check_batch_size(training, self.settings.train)
+        except UserError as error:
+            if not (longest := self._training[1].get("longest_kept")):
+                raise
+            raise self._fault("train", longest[0], longest[1], error) from error
 
     def _ids(self, line: str) -> list[int]:
         return self.within_limit(line, self.vocabulary.encode([line])[0])
@@ -185,7 +242,7 @@ class TextTask(Task):
         if len(ids) > self.config.max_length:
             raise UserError(
                 f"{quote(line)} is too long: it has {len(ids)} tokens, and data.max_length is "
-                f"{self.config.max_length}. Split it or raise that limit."
+                f"{self.config.max_length}. {too_long_advice(len(ids))}"
             )
         return ids
 
@@ -203,9 +260,20 @@ class TextTask(Task):
         return stored_pairs(folder / split)
 
     @cached_property
+    def _is_held_out(self) -> Mask:
+        assert self.valid_fraction
+        origin = str(self.read("train").files[0])
+        return held_out_rows(self.row_keys, self.valid_fraction, self.provenance, origin)
+
+    @property
+    def _share(self) -> str | None:
+        """For the names of prepared data."""
+        return checksum(self._is_held_out) if self.valid_fraction else None
+
+    @cached_property
     def _preparation(self) -> Preparation:
-        return Preparation(self.training_corpus(), self.config, valid_fraction=self.valid_fraction)
+        return Preparation(self.training_corpus(), self.config, held_out=self._share)
 
     @cached_property
     def _training(self) -> tuple[Examples, dict[str, Any]]:
-        return self._preparation.tokens(self.vocabulary)
+        return self._preparation.tokens(self.vocabulary, partial(self._place, "train"))

@@ -9,7 +9,9 @@ from sut.data.batching import TrainingBatches
 from sut.errors import UserError
 from sut.parallel import Partitioner, hosts
 from sut.storage.checkpoints import Progress
+from sut.storage.data_files import identify_files
 from sut.storage.run_folder import RunFolder
+from sut.storage.stored_task import open_task
 from sut.tasks import make_task
 from sut.tasks.checking import checked_examples, describe_data
 from sut.training import resuming
@@ -64,8 +66,7 @@ def _assemble(
     trackers = {name: kind(config, run.path, done) for name, kind in kinds}
 
     display.note(f"preparing data for {run.location}")
-    stored = run.path if saved else origin.folder.path if origin else None
-    task = make_task(config, stored)
+    task = open_task(run, config) if saved else origin.task() if origin else make_task(config)
     check_best_metric(config, task)
     require_memory(TrainStep(config, task.symbols, partitioner).state_shapes(), partitioner)
     display.note(describe_data(task.prepare()))
@@ -79,6 +80,10 @@ def _assemble(
     if saved:
         notes = resuming.changes(run, config, saved) + notes
 
+    if not saved:
+        files = identify_files(config.data)
+        task.provenance = task.provenance_after(batches.examples).noting(files=files)
+
     step = TrainStep(config, task.symbols, partitioner, task.losses())
     prefetcher = Prefetcher(step, task, batches, Speedometer(partitioner))
     validator = Validator(config, task, valid, partitioner)
@@ -87,6 +92,7 @@ def _assemble(
         run.write_config(config)
         if not saved:
             task.store(run.path)
+        task.provenance.store(run.path)
         run.upload()
     for note in notes:
         display.note(note)

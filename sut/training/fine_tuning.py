@@ -1,5 +1,7 @@
 """Starting a new run from the weights and vocabulary of a trained model."""
 
+from pathlib import Path
+
 from sut.config import Config
 from sut.config.files import differences
 from sut.data.tokenizers import TOKENIZER_KEYS
@@ -7,6 +9,8 @@ from sut.errors import UserError
 from sut.model.weights import Weights
 from sut.storage.folder import ModelFolder
 from sut.storage.models import open_folder
+from sut.storage.stored_task import inherit_task
+from sut.tasks import Task
 from sut.tasks.checking import settled_keys
 
 # These leave the weights their shapes and their meaning.
@@ -28,6 +32,9 @@ class Origin:
         settled = set(settled_keys(trained)) - set(_FREE_DATA)
         if trained.data.block_size and config.data.block_size:
             settled.remove("data.block_size")
+        # An export keeps only the name of its vocabulary's file.
+        if len({Path(x.data.vocabulary or "").name for x in (trained, self.config)}) == 1:
+            settled.discard("data.vocabulary")
         for key, (old, new) in differences(trained, self.config).items():
             if key in settled or (key.startswith("model.") and key.rpartition(".")[2] not in free):
                 raise UserError(
@@ -35,6 +42,9 @@ class Origin:
                     f"{key}={'null' if old is None else old}, or start from its own config, "
                     f"{self.folder.location}/config.yaml."
                 )
+
+    def task(self) -> Task:
+        return inherit_task(self.folder, self.config)
 
     def read_weights(self, shapes: Weights) -> tuple[Weights, str]:
         """With words on what they are."""

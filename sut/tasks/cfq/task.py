@@ -1,6 +1,6 @@
 """The CFQ task: trained on grouped queries, and scored by exact match on restored ones."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +22,7 @@ from sut.data.corpus import (
     store_pairs,
     stored_pairs,
 )
+from sut.data.provenance import Keys
 from sut.data.vocabulary import UNKNOWN
 from sut.errors import UserError, quote
 from sut.system.remote import local_copy
@@ -97,6 +98,9 @@ class CfqTask(TextTask):
 
     def encode(self, line: str) -> list[int]:
         return super().encode(spell_question(self.normalised(line)))
+
+    def input_keys(self, inputs: Iterable[str]) -> Keys:
+        return super().input_keys(map(spell_question, inputs))
 
     def as_target(self, reference: str) -> str:
         return _grouped(self.normalised(reference))

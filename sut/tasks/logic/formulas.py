@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from sut.data.lengths import too_long_advice
 from sut.errors import UserError, quote
 
 VARIABLES = ("a", "b", "c", "d", "e", "f")
@@ -60,7 +61,7 @@ def check_length(left: Formula, right: Formula, limit: int) -> None:
     if length > limit:
         raise UserError(
             f"the pair that begins {quote(left.text[:40])} is too long: it has {length} tokens, "
-            f"and data.max_length is {limit}. Shorten it or raise that limit."
+            f"and data.max_length is {limit}. {too_long_advice(length)}"
         )
 
 

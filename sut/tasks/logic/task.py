@@ -1,7 +1,8 @@
 """The logic task: splits, token ids, augmentation and accuracy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from sut import aliases
 from sut.config import Config, DataConfig
 from sut.data.batching import Batch
 from sut.data.examples import Examples, Sequences
+from sut.data.provenance import Keys, hashed
+from sut.data.splitting import Mask, every_nth_row
 from sut.errors import UserError, quote
 from sut.model import PADDING, VocabSpec
 from sut.model.extra_loss import ExtraLoss
@@ -110,8 +113,9 @@ class LogicTask(Task):
 
     def held_out(self, split: str) -> HeldOut:
         pairs = self.pairs(split)
-        inputs = [f"{pair.left.text}\t{pair.right.text}" for pair in pairs]
-        return HeldOut(inputs, [pair.label for pair in pairs], f"split {split}")
+        return HeldOut(
+            list(map(_as_input, pairs)), [pair.label for pair in pairs], f"split {split}"
+        )
 
     def examples(self, split: str) -> Examples:
         pairs = self.pairs(split)
@@ -120,10 +124,20 @@ class LogicTask(Task):
 
     def pairs(self, split: str) -> list[Pair]:
         if split in ("train", "valid"):
-            numbered = enumerate(self._short_pairs, start=1)
-            return [p for n, p in numbered if (n % VALIDATE_ONE_IN == 0) == (split == "valid")]
+            return list(compress(self._short_pairs, self._is_held_out == (split == "valid")))
         pairs = [pair for n in self._test_files[split] for pair in self.files.pairs("test", n)]
         return [pair for pair in pairs if self._has_pattern(pair)] if self.config.split else pairs
+
+    @cached_property
+    def row_keys(self) -> Keys:
+        """Of each pair of the training files, with those that are held out."""
+        return self.input_keys(map(_as_input, self._short_pairs))
+
+    def training_keys(self, examples: Examples | None) -> Keys:
+        return self.row_keys[~self._is_held_out]
+
+    def input_keys(self, inputs: Iterable[str]) -> Keys:
+        return hashed(map(str.encode, inputs))
 
     def augment(self, batch: Batch, rng: np.random.Generator) -> Batch:
         """Rename the variables, and swap the two formulas half of the time."""
@@ -165,12 +179,21 @@ class LogicTask(Task):
         files = (self.files.pairs("train", n) for n in range(MOST_TRAINING_OPERATORS + 1))
         return [pair for pairs in files for pair in pairs if not self._has_pattern(pair)]
 
+    @cached_property
+    def _is_held_out(self) -> Mask:
+        origin = self.config.path or "the generated data"
+        return every_nth_row(self.row_keys, VALIDATE_ONE_IN, self.provenance, origin)
+
     def _has_pattern(self, pair: Pair) -> bool:
         return any(p in pair.left.text or p in pair.right.text for p in PATTERNS[self.config.split])
 
     def _ids(self, left: str, right: str) -> list[int]:
         notation = self.config.notation
         return [*self.opening, *_tokens(left, notation), IDS["<sep>"], *_tokens(right, notation)]
+
+
+def _as_input(pair: Pair) -> str:
+    return f"{pair.left.text}\t{pair.right.text}"
 
 
 @lru_cache(maxsize=2**16)  # Short formulas recur very often.

@@ -1,0 +1,272 @@
+"""The rows of a table's file. DuckDB parses delimited text and Parquet.
+
+Its sniffer is not used: it takes every row before a ragged one for a title, and drops them. The
+separator is instead the one with which its strict parser finds a table.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import duckdb
+
+from sut.errors import LineError, UserError, first_line, quote
+from sut.system.text import read_pieces
+
+SEPARATORS = ("\t", ",", ";", "|")
+SAMPLED_ROWS = 1000
+_MAX_COLUMNS, _SPARE_COLUMNS = 4096, 8
+_OFFLINE: Any = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+_JOINED_FILES_MARK = re.compile("^\ufeff", re.MULTILINE)
+_BETWEEN_RECORDS = re.compile(r"[\s,]*")
+_CLOSE_QUOTES = (
+    "close each quoted cell, and double any quotation mark within one. If such marks are only "
+    "text, set data.quoted=false."
+)
+
+
+class Row(NamedTuple):
+    line: int  # On which it begins. Parquet's rows are just counted.
+    cells: Sequence[str]
+
+
+Record = tuple[int, dict[str, Any]]  # A line, and the value of each field.
+
+
+class Dialect(NamedTuple):
+    """What is None is found from the file."""
+
+    separator: str | None = None
+    quoted: bool | None = None
+    breaks_ties: bool = False  # As runs did that were stored without their provenance.
+
+
+def has_records(path: Path) -> bool:
+    """Whether each value comes with the name of its field."""
+    name = path.name.lower().removesuffix(".gz")
+    return name.endswith((".jsonl", ".ndjson", ".json", ".parquet"))
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    return _parquet_records(path) if path.suffix.lower() == ".parquet" else _json_records(path)
+
+
+def read_rows(path: Path, dialect: Dialect) -> Iterator[Row]:
+    """Those with any text."""
+    with _workspace(path) as (database, folder):
+        text = _DelimitedText(path, folder / "table", database)
+        separator = dialect.separator or text.separator(dialect)
+        quoted = dialect.quoted
+        if quoted is None:
+            quoted = separator != "\t" or text.has_quoted_cells(dialect.breaks_ties)
+        try:
+            yield from text.rows(separator, quoted)
+        except duckdb.InvalidInputException as error:
+            raise text.first_fault(separator, quoted) or error from None
+
+
+def filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+@contextmanager
+def _workspace(path: Path) -> Iterator[tuple[duckdb.DuckDBPyConnection, Path]]:
+    """DuckDB gets a name of ours, since it would take `[` or `*` in the user's for a pattern."""
+    try:
+        with TemporaryDirectory() as folder, duckdb.connect(config=_OFFLINE) as database:
+            database.execute("SET enable_progress_bar = false")
+            yield database, Path(folder)
+    except (duckdb.Error, OSError) as error:
+        raise UserError(f"cannot read {path}: {first_line(error)}. Check the file.") from error
+
+
+def _fetched(result: duckdb.DuckDBPyConnection) -> Iterator[tuple[Any, ...]]:
+    return chain.from_iterable(iter(lambda: result.fetchmany(SAMPLED_ROWS), []))
+
+
+def _pieces(path: Path) -> Iterator[str]:
+    return (_JOINED_FILES_MARK.sub("", piece) for piece in read_pieces(path))
+
+
+class _DelimitedText:
+    """A copy of the file with one kind of line ending, which the strict parser insists on."""
+
+    def __init__(self, path: Path, copy: Path, database: duckdb.DuckDBPyConnection) -> None:
+        self._path, self._copy, self._database = path, copy, database
+        self._has_quotes = self._has_doubled_quotes = False
+        with copy.open("w", encoding="utf-8", newline="") as file:
+            for piece in _pieces(path):
+                file.write(piece)
+                self._has_quotes |= '"' in piece
+                self._has_doubled_quotes |= '""' in piece
+        with copy.open(encoding="utf-8") as file:
+            self._head = list(islice(file, SAMPLED_ROWS))
+            file.seek(0)
+            self._lines, self._blank_lines = 0, set()  # DuckDB skips those, and counts no lines.
+            for self._lines, line in enumerate(file, start=1):
+                if line == "\n":
+                    self._blank_lines.add(self._lines)
+
+    def rows(self, separator: str, quoted: bool) -> Iterator[Row]:
+        line, blank_lines = 1, self._blank_lines
+        for padded in _fetched(self._parse(separator, quoted)):
+            while line in blank_lines:
+                line += 1
+            cells = padded[: padded.index(None)] if padded[-1] is None else padded
+            text = "".join(cells)
+            if text.strip():
+                yield Row(line, cells)
+            line += 1 + text.count("\n")
+        # DuckDB says nothing of a quoted cell that is still open at the end of the file.
+        if lost := next((n for n in range(line, self._lines + 1) if n not in blank_lines), None):
+            raise LineError(str(self._path), lost, f"this row cannot be read: {_CLOSE_QUOTES}")
+
+    def separator(self, dialect: Dialect) -> str:
+        """Of those that divide most rows, the first to divide any, and then to divide all alike."""
+        present = [x for x in SEPARATORS if any(x in line for line in self._head)]
+        ranks = {x: rank for x in present if (rank := self._rank(x, dialect.quoted))}
+        if "\t" in ranks and ".csv" not in self._path.name.lower():
+            return "\t"
+        best = [x for x, rank in ranks.items() if rank == min(ranks.values())]
+        if len(best) > 1 and not dialect.breaks_ties:
+            raise UserError(
+                f"{self._path} is a table with either {' or '.join(map(quote, best))} between its "
+                "cells. Set data.separator to the right one."
+            )
+        # Where none fits, reading with the likeliest finds the row that is at fault.
+        likeliest = (x for line in self._head for x in present if x in line)
+        return next(chain(best, likeliest, ","))
+
+    def has_quoted_cells(self, breaks_ties: bool) -> bool:
+        """Spreadsheets quote cells of a TSV file, but to scripts a quotation mark is only text."""
+        if not self._has_quotes:
+            return False
+        try:
+            rows = self.rows("\t", quoted=True)
+            broken = [row for row in rows if any("\n" in cell for cell in row.cells)]
+        except (duckdb.InvalidInputException, LineError):
+            return False
+        if not broken or self._has_doubled_quotes:
+            return True
+        lines = [(row, "\t".join(row.cells).split("\n")) for row in broken]
+        if any(x.count("\t") + 1 != len(row.cells) for row, xs in lines for x in xs):
+            return True  # As plain text, the table would be ragged.
+        if breaks_ties or any(len(xs) > 2 for _, xs in lines):
+            return False  # Two stray marks have whole rows between them.
+        raise LineError(
+            str(self._path),
+            broken[0].line,
+            "this quotation mark may be text, or may open a cell of two lines. "
+            "Set data.quoted to false for the first, or to true for the second.",
+        )
+
+    def first_fault(self, separator: str, quoted: bool) -> LineError | None:
+        self._parse(separator, quoted, store_rejects=True).fetchall()
+        query = "SELECT line_byte_position, error_type FROM reject_errors ORDER BY 1"
+        if not (fault := self._database.execute(query).fetchone()):
+            return None
+        with self._copy.open("rb") as file:
+            line = 1 + file.read(fault[0]).count(b"\n")
+        advice = (
+            f"it has too many cells. Correct it, or quote a cell that holds {quote(separator)}."
+            if fault[1] == "TOO MANY COLUMNS"
+            else _CLOSE_QUOTES
+        )
+        return LineError(str(self._path), line, f"this row cannot be read: {advice}")
+
+    def _rank(self, separator: str, quoted: bool | None) -> tuple[int, bool] | None:
+        """The line where the table begins, and whether it is ragged. None if there is no table."""
+        for quoting in [True, False][: 1 + (separator == "\t")] if quoted is None else [quoted]:
+            try:
+                rows = list(islice(self.rows(separator, quoting), SAMPLED_ROWS))
+            except (duckdb.InvalidInputException, LineError):
+                continue
+            if start := next((row.line for row in rows if filled(row.cells) > 1), None):
+                widths = Counter(len(row.cells) for row in rows if row.line >= start)
+                if 2 * (widths.total() - widths[1]) > max(widths.total(), len(rows) - 5):
+                    return start, len(widths) > 1
+        return None
+
+    def _parse(self, separator: str, quoted: bool, **options: Any) -> duckdb.DuckDBPyConnection:
+        """A cell that a row lacks is None, and an empty one is empty."""
+        widest = max((line.count(separator) for line in self._head), default=0)
+        columns = range(min(2 * widest + _SPARE_COLUMNS, _MAX_COLUMNS))
+        longest = max(self._copy.stat().st_size + 1, 2**16)
+        options |= {
+            "auto_detect": False,
+            "header": False,
+            "columns": {f"c{n}": "VARCHAR" for n in columns},
+            "delim": separator,
+            "quote": '"' * quoted,
+            "escape": '"' * quoted,
+            "new_line": r"\n",
+            "nullstr": "\n",
+            "allow_quoted_nulls": False,
+            "null_padding": True,
+            "parallel": False,
+            "max_line_size": min(longest, 2**26),
+            "buffer_size": min(longest, 2**26),
+        }
+        named = "".join(f", {name} = ${name}" for name in options)
+        query = f"SELECT * FROM read_csv($path{named})"
+        return self._database.execute(query, {"path": str(self._copy), **options})
+
+
+def _parquet_records(path: Path) -> Iterator[Record]:
+    with _workspace(path) as (database, folder):
+        (link := folder / "table.parquet").symlink_to(path.absolute())
+        table = database.read_parquet(str(link))
+        nested = ("list", "array", "struct", "map")
+        is_flat = [kind.id not in nested for kind in table.types]
+        cells = (f"#{n}::VARCHAR" if flat else "[]" for n, flat in enumerate(is_flat, start=1))
+        result = database.execute(f"SELECT {', '.join(cells)} FROM read_parquet(?)", [str(link)])
+        for number, values in enumerate(_fetched(result), start=1):
+            yield number, dict(zip(table.columns, values, strict=True))
+
+
+def _json_records(path: Path) -> Iterator[Record]:
+    """One object on each line, or an array of them. DuckDB could not say where each stands."""
+    lines = enumerate(_lines(path), start=1)
+    for line, text in lines:
+        if text.lstrip().startswith("["):
+            whole = "\n" * (line - 1) + "\n".join([text, *(rest for _, rest in lines)])
+            yield from _array_records(path, whole)
+        elif text.strip():
+            try:
+                value = json.loads(text)
+            except (ValueError, RecursionError):
+                value = None
+            yield _record(path, line, text, value)
+
+
+def _array_records(path: Path, text: str) -> Iterator[Record]:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError) as error:
+        fault = f"this is no JSON array ({first_line(error)}). Give one, or an object on each line."
+        raise LineError(str(path), getattr(error, "lineno", 1), fault) from error
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, text.index("[") + 1
+    while (gap := _BETWEEN_RECORDS.match(text, end)) and text[gap.end()] != "]":
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
+        value, end = decoder.raw_decode(text, start)
+        yield _record(path, line, text[start:end], value)
+
+
+def _record(path: Path, line: int, text: str, value: object) -> Record:
+    if not isinstance(value, dict):
+        raise LineError(str(path), line, f"{quote(text)} is no JSON object. Give one for each row.")
+    return line, value
+
+
+def _lines(path: Path) -> Iterator[str]:
+    unfinished = ""
+    for piece in _pieces(path):
+        *whole, unfinished = (unfinished + piece).split("\n")
+        yield from whole
+    yield unfinished

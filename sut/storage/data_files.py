@@ -1,0 +1,56 @@
+"""Telling which files a model had, without telling where they are."""
+
+from pathlib import PurePosixPath
+
+from sut.config import Config, DataConfig
+from sut.data.corpus import digest, plain_or_gzipped
+from sut.data.provenance import DataFile
+from sut.errors import UserError
+
+DATA_KEYS = ("path", "train", "valid", "test")
+_FOLDER_KEYS = ("cache", "tfds_dir", "archives")
+
+
+def identify_files(data: DataConfig) -> dict[str, list[DataFile]]:
+    """By data key. If none of a key's files can be read, only its names are given."""
+    found = {}
+    for key in DATA_KEYS:
+        if paths := getattr(data, key):
+            alone = data.model_copy(update={x: None for x in DATA_KEYS if x != key})
+            files = dict.fromkeys(map(_identified, data.part("task").data_files(alone)))
+            names = paths.split(",") if key == "train" else [paths]
+            found[key] = [x for x in files if x] or [
+                DataFile(name=_name(x), sha256=None) for x in names
+            ]
+    return found
+
+
+def without_paths(config: Config) -> Config:
+    """Data is left unset, or a file of the same name elsewhere would be taken for it.
+
+    A model needs neither its own vocabulary's file nor its origin, so those keep their names.
+    """
+    vocabulary, origin = config.data.vocabulary, config.train.init_from
+    data = dict.fromkeys((*DATA_KEYS, *_FOLDER_KEYS)) | {
+        "vocabulary": vocabulary and _name(vocabulary)
+    }
+    if config.data.train:  # The data set that it stood in for must not come back.
+        data["dataset"] = None
+    return config.model_copy(
+        update={
+            "data": config.data.model_copy(update=data),
+            "train": config.train.model_copy(update={"init_from": origin and _name(origin)}),
+        }
+    )
+
+
+def _identified(name: str) -> DataFile | None:
+    try:
+        path = plain_or_gzipped(name)
+        return DataFile(name=path.name, sha256=digest(path))
+    except (OSError, UserError):
+        return None
+
+
+def _name(path: str) -> str:
+    return PurePosixPath(path).name
