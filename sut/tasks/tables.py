@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
@@ -14,7 +15,7 @@ from pydantic import BaseModel
 
 from sut.config import Config
 from sut.data.corpus import Place, TextPair, Written
-from sut.data.examples import Examples
+from sut.data.examples import Examples, Sequences
 from sut.data.preparing import Preparation
 from sut.data.provenance import Keys, Layout, Provenance
 from sut.data.subwords import Pieces
@@ -101,6 +102,16 @@ class Seq2SeqTask(TextTask):
     @property
     def _fields(self) -> list[str]:
         return [self.config.input_field] if self.config.input_field else []
+
+    def _examples(self, split: str) -> Examples:
+        """All at once, which is far quicker. Only a row at a time can a fault be named."""
+        with suppress(UserError):
+            if pairs := list(self.corpus(split)):
+                sides = self.encode_pairs(*zip(*pairs, strict=True))
+                examples = Examples(*map(Sequences.of, sides))
+                if examples.lengths.max() <= self.config.max_length:
+                    return examples
+        return super()._examples(split)
 
     def _with_keys(self, layout: Layout) -> Layout:
         """What the config sets comes first."""
@@ -239,7 +250,8 @@ class ClassificationTask(Seq2SeqTask):
     def encode_pairs(self, sources: Sequence[str], targets: Sequence[str]) -> list[list[list[int]]]:
         sides = map(self.vocabulary.encode, zip(*map(self._parts, sources), strict=True))
         inputs = [[START, *chain(*texts)] for texts in zip(*sides, strict=True)]
-        return [inputs, list(map(self.encode_target, targets))]
+        labels = {label: self.encode_target(label) for label in dict.fromkeys(targets)}
+        return [inputs, [labels[label] for label in targets]]
 
     def answer_tokens(self) -> Bool[np.ndarray, " symbols"]:
         return np.ones(len(self.labels), bool)

@@ -167,15 +167,9 @@ class TextTask(Task):
     def examples(self, split: str) -> Examples:
         if split == "train":
             return self._training[0]
-
-        def encode() -> Examples:
-            return Examples(
-                self._encoded(split, 0, self.encode), self._encoded(split, 1, self.encode_target)
-            )
-
         if split == "valid" and self.valid_fraction:
-            return self._preparation.held_out(self.vocabulary, encode)
-        return encode()
+            return self._preparation.held_out(self.vocabulary, partial(self._examples, split))
+        return self._examples(split)
 
     def held_out(self, split: str) -> HeldOut:
         corpus = self.corpus(split)
@@ -209,6 +203,11 @@ class TextTask(Task):
     def describe(self) -> Description:
         return Description(
             tokens="▁ begins a word, and </s> ends the text.", token_types=PIECE_TYPES
+        )
+
+    def _examples(self, split: str) -> Examples:
+        return Examples(
+            self._encoded(split, 0, self.encode), self._encoded(split, 1, self.encode_target)
         )
 
     def _encoded(self, split: str, side: int, encode: Callable[[str], list[int]]) -> Sequences:
