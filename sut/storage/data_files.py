@@ -1,6 +1,7 @@
 """Telling which files a model had, without telling where they are."""
 
-from pathlib import PurePosixPath
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
 
 from sut.config import Config, DataConfig
 from sut.data.corpus import digest, plain_or_gzipped
@@ -11,13 +12,17 @@ DATA_KEYS = ("path", "train", "valid", "test")
 _FOLDER_KEYS = ("cache", "tfds_dir", "archives")
 
 
-def identify_files(data: DataConfig) -> dict[str, list[DataFile]]:
+def identify_files(
+    data: DataConfig, known: Mapping[Path, str] | None = None
+) -> dict[str, list[DataFile]]:
     """By data key. If none of a key's files can be read, only its names are given."""
     found = {}
     for key in DATA_KEYS:
         if paths := getattr(data, key):
             alone = data.model_copy(update={x: None for x in DATA_KEYS if x != key})
-            files = dict.fromkeys(map(_identified, data.part("task").data_files(alone)))
+            files = dict.fromkeys(
+                _identified(x, known or {}) for x in data.part("task").data_files(alone)
+            )
             names = paths.split(",") if key == "train" else [paths]
             found[key] = [x for x in files if x] or [
                 DataFile(name=_name(x), sha256=None) for x in names
@@ -44,10 +49,10 @@ def without_paths(config: Config) -> Config:
     )
 
 
-def _identified(name: str) -> DataFile | None:
+def _identified(name: str, known: Mapping[Path, str]) -> DataFile | None:
     try:
         path = plain_or_gzipped(name)
-        return DataFile(name=path.name, sha256=digest(path))
+        return DataFile(name=path.name, sha256=known.get(path) or digest(path))
     except (OSError, UserError):
         return None
 

@@ -193,6 +193,10 @@ class Task(Part):
         """From the totals over these lines."""
         raise NotImplementedError
 
+    def known_digests(self) -> dict[Path, str]:
+        """The SHA-256 of files that it has hashed already, which saves reading them again."""
+        return {}
+
     def located(self, split: str, error: LineError) -> LineError:
         """A fault in the input with that number in the split, named by where that input stands."""
         return error

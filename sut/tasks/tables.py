@@ -80,6 +80,9 @@ class Seq2SeqTask(TextTask):
     def row_keys(self) -> Keys:
         return self._tables.keys
 
+    def known_digests(self) -> dict[Path, str]:
+        return dict(zip(self._tables.files, self._tables.digests, strict=True))
+
     def provenance_after(self, examples: Examples | None) -> Provenance:
         return super().provenance_after(examples).noting(layout=self._tables.summary.layout)
 

@@ -81,7 +81,7 @@ def _assemble(
         notes = resuming.changes(run, config, saved) + notes
 
     if not saved:
-        files = identify_files(config.data)
+        files = identify_files(config.data, task.known_digests())
         task.provenance = task.provenance_after(batches.examples).noting(files=files)
 
     step = TrainStep(config, task.symbols, partitioner, task.losses())
