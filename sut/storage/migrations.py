@@ -87,7 +87,10 @@ def _was_trained_on(folder: ModelFolder, task: Task) -> bool:
     for path in cache_root(task.config).glob("tokens-*/manifest.json"):
         with suppress(OSError, ValueError):
             inputs = json.loads(path.read_bytes())
-            if inputs.get("vocabulary") == vocabulary and not {"held_out", "layout"} & set(inputs):
+            if (inputs.get("vocabulary"), inputs.get("valid_fraction")) == (
+                vocabulary,
+                task.valid_fraction,
+            ) and not {"held_out", "layout"} & set(inputs):
                 prepared.add(tuple(inputs["files"]))
     return prepared == {tuple(map(digest, task.read("train").files))}
 
