@@ -125,6 +125,11 @@ def test_numbers_name_the_columns_of_a_file_without_a_header(tmp_path):
     assert pairs(tmp_path / "a.tsv", script(x[::-1] for x in ROWS), ["2"], "1") == ROWS
 
 
+def test_a_carriage_return_within_a_line_is_text(tmp_path):
+    rows = [("one\rtwo", "a"), ("three", "b")]
+    assert pairs(tmp_path / "a.tsv", script([("text", "label"), *rows])) == rows
+
+
 def test_a_scripts_stray_quotation_marks_swallow_no_row(tmp_path):
     rows = [('"so she began', "a"), ("and went on", "b"), ('and ended"', "c")]
     assert pairs(tmp_path / "a.tsv", script([("text", "label"), *rows])) == rows

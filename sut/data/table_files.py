@@ -24,6 +24,8 @@ SAMPLED_ROWS = 1000
 _MAX_COLUMNS, _SPARE_COLUMNS = 4096, 8
 _OFFLINE: Any = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 _JOINED_FILES_MARK = re.compile("^\ufeff", re.MULTILINE)
+_ENDING = re.compile("[\r\n]")
+_HIDDEN_RETURN = "\ufdd0"  # A noncharacter, which Unicode keeps for such internal use.
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _CLOSE_QUOTES = (
     "close each quoted cell, and double any quotation mark within one. If such marks are only "
@@ -91,7 +93,14 @@ def _fetched(result: duckdb.DuckDBPyConnection) -> Iterator[tuple[Any, ...]]:
 
 
 def _pieces(path: Path) -> Iterator[str]:
-    return (_JOINED_FILES_MARK.sub("", piece) for piece in read_pieces(path))
+    """Lines end in `\\n`. A carriage return alone ends one only if it ends the first."""
+    lone_return, held = "", ""
+    for piece in read_pieces(path, keeps_endings=True):
+        piece = (held + piece).replace("\r\n", "\n")
+        held = "\r" * piece.endswith("\r")  # The next piece may begin with its line feed.
+        if not lone_return and (ending := _ENDING.search(piece.removesuffix(held))):
+            lone_return = "\n" if ending[0] == "\r" else _HIDDEN_RETURN
+        yield _JOINED_FILES_MARK.sub("", piece.removesuffix(held).replace("\r", lone_return))
 
 
 class _DelimitedText:
@@ -120,6 +129,9 @@ class _DelimitedText:
                 line += 1
             cells = padded[: padded.index(None)] if padded[-1] is None else padded
             text = "".join(cells)
+            if _HIDDEN_RETURN in text:
+                cells = tuple(cell.replace(_HIDDEN_RETURN, "\r") for cell in cells)
+                text = "".join(cells)
             if text.strip():
                 yield Row(line, cells)
             line += 1 + text.count("\n")
@@ -267,6 +279,6 @@ def _record(path: Path, line: int, text: str, value: object) -> Record:
 def _lines(path: Path) -> Iterator[str]:
     unfinished = ""
     for piece in _pieces(path):
-        *whole, unfinished = (unfinished + piece).split("\n")
+        *whole, unfinished = (unfinished + piece.replace(_HIDDEN_RETURN, "\r")).split("\n")
         yield from whole
     yield unfinished

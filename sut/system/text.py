@@ -44,12 +44,14 @@ def read_lines(path: Path) -> Iterator[str]:
         raise UserError(f"{path}, {error}") from error
 
 
-def read_pieces(path: Path) -> Iterator[str]:
-    """A plain or `.gz` file in pieces, of whole lines where it can. Each ending becomes `\\n`."""
+def read_pieces(path: Path, keeps_endings: bool = False) -> Iterator[str]:
+    """A plain or `.gz` file in pieces, of whole lines where it can. Endings become `\\n`."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     line = 1
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
+        with opener(
+            path, "rt", encoding="utf-8-sig", newline="" if keeps_endings else None
+        ) as file:
             while piece := file.read(2**16) + file.readline(2**16):
                 yield piece
                 line += piece.count("\n")
