@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from sut.config import DataConfig
+from sut.config.schema import MAX_LENGTH
 from sut.data.examples import Examples, Sequences
 from sut.errors import UserError, quote
 from sut.model import VocabSpec
@@ -40,9 +41,10 @@ class SyntheticTask(Task, ABC):
         tested = sorted({*self.sizes, *self.sizes_between(least, longest)})
         self.test_splits = {f"test{size}": f"size {size}" for size in tested}
         if (tokens := self.tokens_at(tested[-1])) > config.max_length:
+            advice = "Lower" if tokens > MAX_LENGTH else "Raise that, or lower"
             raise UserError(
                 f"an example of size {tested[-1]} has {tokens} tokens, and data.max_length is "
-                f"{config.max_length}. Raise that, or lower data.length or data.test_length."
+                f"{config.max_length}. {advice} data.length or data.test_length."
             )
         mean = np.mean(list(map(self.tokens_at, self.sizes)))
         for key, each in (("generated_pairs", mean), ("generated_tests", tokens)):
