@@ -231,7 +231,8 @@ def test_losing_most_pairs_must_be_the_users_choice(tmp_path, settings, capsys, 
 
 def test_losing_every_pair_names_only_the_key_at_fault(tmp_path, settings):
     write_parallel(tmp_path / "train", [("one " * 2000, "eins " * 2000)] * 3)
-    with pytest.raises(UserError, match=r"3 over data.max_train_length=256. Raise [\w.]+length.$"):
+    message = r"3 over data.max_train_length=256. .*train.en, line 1. Raise [\w.]+length.$"
+    with pytest.raises(UserError, match=message):
         task_of(settings).prepare()
 
 

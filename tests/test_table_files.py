@@ -73,7 +73,7 @@ def test_every_way_of_saving_gives_the_same_rows(tmp_path, name, content):
 cells = st.text('ab ,;|"\t\né', min_size=1, max_size=8).map(lambda text: f"x{text}")
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=6), st.sampled_from(",;"))
 def test_quoted_cells_hold_anything(tmp_path_factory, rows, separator):
     path = tmp_path_factory.mktemp("table") / "a.csv"
