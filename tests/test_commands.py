@@ -62,7 +62,7 @@ def test_eval_prints_every_split_and_takes_more_steps(finished_run, command):
     result = command("eval", finished_run, "model.steps=5", "model.threshold=1")
     rows = {line.split()[0]: line.split() for line in result.out.splitlines()[2:]}
     assert list(rows) == ["valid", *(f"test{n}" for n in range(13))]
-    assert (rows["test7"][5], rows["test7"][7]) == ("5.00", "0%")
+    assert (rows["test7"][5], rows["test7"][7], rows["test7"][-1]) == ("5.00", "0%", "0")
 
 
 def test_predict_answers_each_line_in_order(finished_run, command):

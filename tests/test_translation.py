@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 import sut
 from sut.cli import main
 from sut.config.files import load_config
+from sut.data.provenance import PROVENANCE_FILES
 from sut.storage.run_folder import RunFolder
 from sut.tasks import make_task
 from tests.support import TINY_TRANSLATION, number_pairs, read_metrics, write_parallel
@@ -122,7 +123,12 @@ def test_an_export_stands_in_for_its_run(trained, model, command, refused, tmp_p
     export = tmp_path / "export"
     assert command("export", trained, "--out", export).status == 0
     names = {path.name for path in export.iterdir()}
-    assert names == {"export.json", "config.yaml", "weights.safetensors", "vocabulary.model"}
+    assert names - set(PROVENANCE_FILES) == {
+        "export.json",
+        "config.yaml",
+        "weights.safetensors",
+        "vocabulary.model",
+    }
     assert json.loads((export / "export.json").read_text())["format_version"] == 1
     for name, weight in load_file(export / "weights.safetensors").items():
         np.testing.assert_array_equal(weight, model.weights[name])

@@ -17,7 +17,6 @@ from sut.system.printable import printable, si_count
 # Each score's heading and format.
 _COLUMNS = {
     "examples": ("examples", "{}"),
-    "seen_in_training": ("seen in training", "{}"),
     "accuracy": ("accuracy", "{:.1%}"),
     "macro_f1": ("macro-F1", "{:.1%}"),
     "bits_per_character": ("bits/char", "{:.3f}"),
@@ -32,6 +31,7 @@ _COLUMNS = {
     "saved": ("saved", "{:.0%}"),
     "beam_macs_each": ("with beam", "{}"),
     "seconds": ("seconds", "{:.2f}"),
+    "seen_in_training": ("seen in training", "{}"),
 }
 _SAVINGS = {
     "steps_skipped": "steps\nskipped",
@@ -90,8 +90,9 @@ def _shows(scores: Mapping[str, Any], key: str) -> bool:
 def _columns(scores: Iterable[str]) -> dict[str, tuple[str, str]]:
     """A task's own scores come after the count of examples, under their own names."""
     own = [key for key in scores if key not in _COLUMNS and not key.startswith("macs")]
-    counts = {key: _COLUMNS[key] for key in ("examples", "seen_in_training")}
-    return counts | {x: (printable(x), "{:.4g}") for x in own} | _COLUMNS
+    return (
+        {"examples": _COLUMNS["examples"]} | {x: (printable(x), "{:.4g}") for x in own} | _COLUMNS
+    )
 
 
 def _is_number(value: Any) -> bool:
