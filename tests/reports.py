@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from sut.config.files import load_config
+from sut.config.files import dump_config, load_config
 from sut.model.weights import abstract_model, weights_of
 from sut.report import Report
 from sut.storage.export_folder import ExportFolder
@@ -15,6 +15,7 @@ def export_untrained(folder, preset, *settings):
     task = make_task(config)
     weights = weights_of(randomised(abstract_model(config.model, task.symbols)))
     ExportFolder(folder).write(config, task, weights, [0])
+    ExportFolder(folder).config.write_text(dump_config(config))  # With the paths of its data.
     return folder
 
 
