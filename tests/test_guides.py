@@ -58,7 +58,7 @@ def test_tables():
     for split in ("train", "valid", "test"):
         Path(f"{split}.tsv").write_text("command\tactions\n" + "".join(rows * 3))
     reviews = [
-        f"{n},{y},a {x} film\n" for n in range(20) for x, y in (("fine", "+"), ("dull", "-"))
+        f"{n},{y},a {x} film {n}\n" for n in range(20) for x, y in (("fine", "+"), ("dull", "-"))
     ]
     Path("reviews.csv").write_text("id,label,text\n" + "".join(reviews))
 
