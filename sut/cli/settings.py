@@ -21,4 +21,6 @@ def presets(arguments: Namespace) -> None:
 
 def config(arguments: Namespace) -> None:
     found = check_config(arguments.config, arguments.overrides)
-    print(found.model_dump_json() if arguments.json else dump_config(found).rstrip())
+    print(
+        json.dumps(found.model_dump(mode="json")) if arguments.json else dump_config(found).rstrip()
+    )

@@ -15,6 +15,7 @@ from jax.experimental import multihost_utils
 from sut.errors import DivergedError, StoppedError, UserError
 from sut.parallel import slurm
 from sut.system.endings import FAILED, ending
+from sut.system.printable import printable
 from sut.system.streams import reserve_stdout
 
 # JAX's names for its ways of finding the hosts. Cloud TPU has two, and JAX tells them apart.
@@ -51,7 +52,7 @@ def joined(cluster: Cluster) -> Iterator[None]:
             traceback.print_exc()
         advice = "If another host was lost, the same command on each resumes."
         lost = f"error: host {jax.process_index()} cannot go on. {advice}"
-        print(f"sut: {found.message if found else lost}", file=sys.stderr, flush=True)
+        print(f"sut: {printable(found.message) if found else lost}", file=sys.stderr, flush=True)
         os._exit(found.status if found else FAILED)  # An orderly exit would wait for the others.
 
 

@@ -8,6 +8,7 @@ from sut.data.batching import check_batch_size
 from sut.data.examples import Examples
 from sut.data.lengths import check_examples
 from sut.errors import UserError, quote
+from sut.system.printable import printable
 from sut.tasks.interface import Task
 
 
@@ -39,15 +40,15 @@ def describe_data(report: Mapping[str, Any]) -> str:
     if "tokens" in report:
         return (
             f"{report['tokens']:,} training tokens in {report['pairs']:,} blocks, of "
-            f"{report['vocabulary']:,} kinds, at {report['folder']}"
+            f"{report['vocabulary']:,} kinds, at {printable(report['folder'])}"
         )
     if "dropped" not in report:
         return f"{report['pairs']:,} training pairs"
     reasons = ", ".join(f"{n:,} {why.replace('_', ' ')}" for why, n in report["dropped"].items())
-    tables = "".join(f"read {table}\n" for table in report.get("tables", ()))
+    tables = "".join(f"read {printable(table)}\n" for table in report.get("tables", ()))
     labels = f"\n{len(x):,} labels: {quote(', '.join(x))}" if (x := report.get("labels")) else ""
     return (
         f"{tables}{report['kept']:,} of {report['pairs']:,} training pairs kept "
         f"(dropped: {reasons}), "
-        f"in {report['vocabulary']:,} pieces, at {report['folder']}{labels}"
+        f"in {report['vocabulary']:,} pieces, at {printable(report['folder'])}{labels}"
     )

@@ -69,7 +69,8 @@ def _assemble(
     task = open_task(run, config) if saved else origin.task() if origin else make_task(config)
     check_best_metric(config, task)
     require_memory(TrainStep(config, task.symbols, partitioner).state_shapes(), partitioner)
-    display.note(describe_data(task.prepare()))
+    for line in describe_data(task.prepare()).split("\n"):
+        display.note(line)
     batches = TrainingBatches(checked_examples(task, config, "train"), config.train)
     valid = checked_examples(task, config, "valid").thinned(config.train.validation_examples)
     # Scores on other validation data could not be ranked against those of the kept checkpoints.

@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.text import Text
 
 from sut.storage.metrics_file import Record
-from sut.system.printable import si_count
+from sut.system.printable import printable, si_count
 
 REDRAW_SECONDS = 0.25
 
@@ -32,7 +32,7 @@ class Display:
         self.live.stop()
 
     def note(self, message: str) -> None:
-        self.console.print(message, soft_wrap=True)
+        self.console.print(printable(message), soft_wrap=True)
 
     @property
     def wants_redraw(self) -> bool:
