@@ -251,3 +251,26 @@ def test_a_row_may_have_32768_tokens(key):
     assert attrgetter(key)(load_config("language-small", [f"{key}=32768"])) == 32768
     with pytest.raises(UserError, match=r"32,?768"):
         load_config("language-small", [f"{key}=32769"])
+
+
+def test_aliases_that_fan_out_or_nest_deeply_are_refused(tmp_path, refused):
+    wide = ["&a0 [x, x]", *(f"&a{n + 1} [*a{n}, *a{n}, *a{n}]" for n in range(25))]
+    deep = ["&a0 [x]", *(f"&a{n + 1} [*a{n}]" for n in range(500))]
+    for items, fault in ((wide, "aliases up to here repeat"), (deep, "nested over 32 deep")):
+        (path := tmp_path / "a.yaml").write_text("loss:\n  extra:\n  - " + "\n  - ".join(items))
+        assert fault in refused("config", path)
+        assert "loss.extra cannot be" in refused(
+            "config", "copy", f"loss.extra=[{','.join(items)}]"
+        )
+
+
+def test_control_characters_in_a_path_are_spelled_out(tmp_path, command, refused):
+    (folder := tmp_path / "\x1b[2J\x9b\n\u202e").mkdir()
+    (folder / "bad.yaml").write_text("model: {width: x}")
+    (folder / "a.txt").write_text("one two three four five six")
+    settings = ["text-small", f"data.train={folder}/a.txt", f"data.cache={folder}"]
+    for text in (refused("config", folder / "bad.yaml"), command("prepare", *settings).out):
+        assert r"\x1b[2J\x9b\n\u202e" in text
+        assert text.rstrip().isprintable()
+    for form in ([], ["--json"]):
+        assert command("config", *settings, *form).out.replace("\n", "").isprintable()

@@ -11,6 +11,7 @@ from sut.study.running import run_study
 from sut.study.summary import grids, is_known, plot, table
 from sut.study.workers import Workers
 from sut.system.files import check_writable, write_output
+from sut.system.printable import printable
 from sut.tasks import choose_splits, make_task
 
 
@@ -44,4 +45,4 @@ def study(arguments: Namespace) -> None:
     write_output(page, tables.encode())
     write_output(picture, plot(design, found))
     print(json.dumps(rows, default=str) if arguments.json else tables)
-    print(f"wrote {out / path.stem}.json, .md and .png", file=sys.stderr)
+    print(printable(f"wrote {out / path.stem}.json, .md and .png"), file=sys.stderr)

@@ -22,7 +22,7 @@ from sut.system.remote import local_copy
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the presets inside the package, and a checkout beside it.
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-MOST_EXTENDED = 100  # Files in one chain of `extends`.
+MAX_EXTENDED = 100  # Files in one chain of `extends`.
 _MAY_BE_REMOTE = (
     *(f"data.{key}" for key in ("path", "train", "valid", "test", "vocabulary")),
     "train.init_from",
@@ -80,7 +80,10 @@ def as_words(overrides: Overrides, prefix: str = "") -> list[str]:
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    """Any control character is escaped, so that the text is safe to show."""
+    values = config.model_dump(mode="json")
+    is_plain = json.dumps(values, ensure_ascii=False).isprintable()
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=is_plain)
 
 
 def flatten(section: Section, prefix: str = "") -> dict[str, Any]:
@@ -135,8 +138,8 @@ def _read_overrides(overrides: Overrides) -> dict[str, Setting]:
 def _read_file(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Setting]:
     if path.resolve() in extended_by:
         raise UserError(f"{path} extends itself. Remove one of the `extends` lines.")
-    if len(extended_by) > MOST_EXTENDED:
-        raise UserError(f"{extended_by[0]} extends over {MOST_EXTENDED} files. Join some of them.")
+    if len(extended_by) > MAX_EXTENDED:
+        raise UserError(f"{extended_by[0]} extends over {MAX_EXTENDED} files. Join some of them.")
     root, aliased = read_yaml(path)
     from_preset = path.resolve().parent == PRESETS.resolve()
     settings: dict[str, Setting] = {}

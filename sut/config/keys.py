@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterator
 from types import UnionType
 from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
-import yaml
-
 from sut.config import registry
 from sut.config.choices import Chooses, Choosing
 from sut.config.schema import Config
 from sut.config.section import Section
+from sut.config.yaml_nodes import as_text, parse_yaml
+from sut.errors import UserError
 
 UNSET = object()  # The key takes its default.
 _NULLS = ("", "~", "null")
@@ -107,6 +107,7 @@ def _listed(text: str) -> Any:
     if not text.startswith(("[", "{")):
         return [word.strip() for word in text.split(",") if word.strip()]
     try:
-        return yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError):
+        root = parse_yaml(text, "").root
+        return root and as_text(root)
+    except UserError:
         return text  # The schema refuses it, and says that a list is wanted.

@@ -1,5 +1,6 @@
 """YAML as nodes, which know their line and leave it to a schema what `1e-3` or `no` is."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ import yaml
 from sut.errors import LineError, UserError, quote
 from sut.system.text import read_text
 
-MOST_DEPTH = 32
+MAX_DEPTH = 32
+MAX_REPEATED = 1_000_000  # Characters that the aliases of one document may stand for.
 _MERGE = "tag:yaml.org,2002:merge"
 
 
@@ -19,12 +21,16 @@ class Document(NamedTuple):
 
 def read_yaml(path: Path) -> Document:
     """Each `<<:` is replaced by the keys that it stands for."""
+    return parse_yaml(read_text(path), str(path))
+
+
+def parse_yaml(text: str, origin: str) -> Document:
     try:
-        composer = _Composer(read_text(path), path)
+        composer = _Composer(text, origin)
         return Document(composer.get_single_node(), composer.aliased)
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # The last two: `"\UFFFFFFFF"`.
         mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else path
+        place = f"{origin}, line {mark.line + 1}" if mark else origin
         problem = getattr(error, "problem", None) or "it holds a character that is not allowed"
         raise UserError(f"{place}: this is not valid YAML: {problem}. Correct it.") from error
 
@@ -35,15 +41,15 @@ def as_text(node: yaml.Node) -> Any:
 
 
 class _Composer(yaml.SafeLoader):
-    def __init__(self, text: str, path: Path) -> None:
+    def __init__(self, text: str, origin: str) -> None:
         super().__init__(text)
-        self.path, self.depth = path, 0
+        self.origin, self.depth, self.repeated = origin, 0, 0
+        self.sizes: dict[yaml.Node, tuple[int, int]] = {}
         self.aliased: set[yaml.Node] = set()
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         event = self.peek_event()
-        if self.depth == MOST_DEPTH:
-            raise self._fault(event, f"this is nested over {MOST_DEPTH} deep. Flatten it.")
+        self._check_depth(event, 1)
         self.depth += 1
         node = super().compose_node(parent, index)
         self.depth -= 1
@@ -51,6 +57,12 @@ class _Composer(yaml.SafeLoader):
             if node.end_mark is None:
                 raise self._fault(event, f"{quote(f'*{event.anchor}')} holds itself. Remove it.")
             self.aliased.add(node)
+            characters, levels = self._size(node)
+            self._check_depth(event, levels)
+            self.repeated += characters
+            if self.repeated > MAX_REPEATED:
+                fault = f"the aliases up to here repeat over {MAX_REPEATED:,} characters."
+                raise self._fault(event, f"{fault} Use fewer aliases within aliases.")
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -72,5 +84,19 @@ class _Composer(yaml.SafeLoader):
         node.value = [*(pair for name, pair in merged.items() if name not in taken), *own]
         return node
 
+    def _size(self, node: yaml.Node) -> tuple[int, int]:
+        """Its characters and its levels, if each alias were written out."""
+        if isinstance(node, yaml.ScalarNode):
+            return len(node.value) + 1, 1
+        if node not in self.sizes:
+            children = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+            characters, levels = zip((0, 0), *map(self._size, children), strict=True)
+            self.sizes[node] = sum(characters) + 1, max(levels) + 1
+        return self.sizes[node]
+
+    def _check_depth(self, place: Any, levels: int) -> None:
+        if self.depth + levels > MAX_DEPTH:
+            raise self._fault(place, f"this is nested over {MAX_DEPTH} deep. Flatten it.")
+
     def _fault(self, place: Any, fault: str) -> LineError:
-        return LineError(str(self.path), place.start_mark.line + 1, fault)
+        return LineError(self.origin, place.start_mark.line + 1, fault)

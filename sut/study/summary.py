@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter
 from sut.report.style import LITERAL, SETTINGS, add_legend, line_style
 from sut.study.design import Design, TrainingMeasure
 from sut.study.running import Row
-from sut.system.printable import si_count
+from sut.system.printable import printable, si_count
 from sut.tasks import Task
 
 _COUNT = "count"  # With an SI prefix, since models differ in size by many powers of ten.
@@ -82,7 +82,7 @@ def table(grid: Grid) -> str:
 
     lines = [[heading, *grid.columns]]
     lines += [[arm, *map(cell, x)] for arm, x in zip(grid.arms, grid.values, strict=True)]
-    lines = [[text.replace("|", r"\|") for text in line] for line in lines]
+    lines = [[printable(text).replace("|", r"\|") for text in line] for line in lines]
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)

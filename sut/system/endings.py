@@ -15,6 +15,7 @@ from sut.errors import (
     is_out_of_memory,
     lack_of_room,
 )
+from sut.system.printable import printable
 from sut.system.streams import guarded_stderr, guarded_stdout
 
 FAILED, MISTAKE, EXHAUSTED = 1, 2, 3
@@ -37,7 +38,7 @@ def run_command(program: str, work: Callable[[], None]) -> int:
         except (Exception, KeyboardInterrupt) as error:
             if not (found := ending(error)):
                 raise
-            print(f"{program}: {found.message}", file=sys.stderr)
+            print(f"{program}: {printable(found.message)}", file=sys.stderr)
             return found.status
     return 0
 
