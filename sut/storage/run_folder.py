@@ -1,11 +1,11 @@
 """The layout of a run folder, and its lock."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import jax
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from sut.config import EvalConfig
 from sut.errors import UserError
@@ -15,8 +15,9 @@ from sut.storage.checkpoints import Checkpoints, MissingCheckpointError
 from sut.storage.folder import ModelFolder
 from sut.storage.naming import RUN_MARKER
 from sut.system.files import Location
+from sut.system.locks import locked
 
-_MOST_LOOKS = 20
+_MAX_LOOKS = 20
 
 
 @jax.jit
@@ -54,7 +55,7 @@ class RunFolder(ModelFolder):
                     raise
 
     def _chosen_updates(self, config: EvalConfig) -> list[int]:
-        for _ in range(_MOST_LOOKS):  # Hosts must all have looked between the same two saves.
+        for _ in range(_MAX_LOOKS):  # Hosts must all have looked between the same two saves.
             progress = self.checkpoints.latest()
             if hosts.all_agree(progress and progress.update):
                 break
@@ -69,12 +70,12 @@ class RunFolder(ModelFolder):
 
     @contextmanager
     def claim(self, task_files: Sequence[str] = ()) -> Iterator[None]:
-        """Be the only trainer here, unless it is remote. The system frees the lock at any end."""
-        lock = FileLock(self._lock, blocking=False)
+        """Be the only trainer here, unless it is remote. Any end frees the lock."""
+        held = ExitStack()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._refuse_other_files(task_files)
-            lock.acquire()
+            held.enter_context(locked(self._lock, wait=False))
         except Timeout as error:
             raise UserError(
                 f"another trainer is using {self.location}. Stop it, or choose another --out."
@@ -83,10 +84,8 @@ class RunFolder(ModelFolder):
             raise UserError(
                 f"cannot write to {self.location}: {error.strerror}. Choose another --out."
             ) from error
-        try:
+        with held:
             yield
-        finally:
-            lock.release()
 
     def _refuse_other_files(self, task_files: Sequence[str]) -> None:
         if self.marker.exists():
