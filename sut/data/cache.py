@@ -7,12 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from sut.config import DataConfig
 from sut.data.corpus import digest
 from sut.errors import UserError
 from sut.system.files import delete_drafts, drafting
+from sut.system.locks import locked
 from sut.system.printable import warn
 from sut.system.user_cache import user_cache
 
@@ -45,7 +44,7 @@ def cached(
     if _is_intact(folder, is_well_formed):
         return folder
     try:
-        with FileLock(folder.with_suffix(".lock")):
+        with locked(folder.with_suffix(".lock")):
             if _is_intact(folder, is_well_formed):  # Another process built it meanwhile.
                 return folder
             if folder.exists():
