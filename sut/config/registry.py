@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from sut.config.part_settings import BUILT_IN_SETTINGS
 from sut.config.plugins import load_entry_points
 from sut.config.section import Section
+from sut.config.sources import hash_source
 from sut.errors import UserError, quote
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ BUILT_IN = {
 }
 _registered: dict[str, dict[str, type["Part"]]] = {kind: {} for kind in BUILT_IN}
 _history: list[str] = []
+_sources: dict[type["Part"], str] = {}  # As they were when imported. A file may be edited later.
 
 
 class Part:
@@ -112,6 +114,7 @@ def register(name: str) -> Callable[[PartT], PartT]:
         if name in BUILT_IN[part.kind] or other.__qualname__ != part.__qualname__:
             raise UserError(f"there is already a {part.kind} called {name}. Choose another name.")
         _registered[part.kind][name] = part
+        _sources[part] = hash_source(part)
         _history.append(name)
         return part
 
@@ -143,6 +146,11 @@ def exists(kind: str, name: str) -> bool:
 def find(kind: str, name: str) -> Any:
     require(kind, name)
     return _registered[kind].get(name) or resolve_name(BUILT_IN[kind][name])
+
+
+def source_hash(kind: str, name: str) -> str:
+    """Of a user's own part."""
+    return _sources[find(kind, name)]
 
 
 def settings(kind: str, name: str) -> type[Section]:

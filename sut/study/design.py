@@ -15,6 +15,7 @@ from sut.config.files import flatten, load_config
 from sut.config.schema import Seed
 from sut.config.yaml_nodes import as_text, read_yaml
 from sut.errors import UserError, quote
+from sut.study.contents import content_hashes
 from sut.system.files import local_path
 
 _PACKAGE = Path(__file__).parents[1]
@@ -22,7 +23,7 @@ _PACKAGE = Path(__file__).parents[1]
 STUDIES = next(
     x for x in (_PACKAGE / "studies", _PACKAGE.parent / "benchmarks/studies") if x.is_dir()
 )
-# Where data lies says nothing of a result, and differs between machines.
+# Where data lies differs between machines, so a trial is known by what the files hold.
 PLACES = tuple(f"data.{key}" for key in ("path", "train", "valid", "test", "cache"))
 TrainingMeasure = Literal["parameters", "training_minutes", "busiest_expert"]
 
@@ -58,6 +59,8 @@ class Trial(NamedTuple):
     config: Config
     tested: Config  # With the arm's settings for scoring.
     places: dict[str, str]  # The data that the arm or the level names, as written there.
+    contents: list[str]  # Hashes of all that `config` reads.
+    tested_contents: list[str]
 
     @property
     def changes(self) -> dict[str, object]:
@@ -72,10 +75,12 @@ class Trial(NamedTuple):
     @property
     def identity(self) -> str:
         """Trials that train alike share one run, even between studies."""
-        digest = hashlib.sha256(
-            json.dumps(self.changes, sort_keys=True, default=str).encode()
-        ).hexdigest()
-        return f"{self.config.data.task}-{digest[:10]}"
+        contents = {"contents": self.contents} if self.contents else {}
+        return f"{self.config.data.task}-{short_hash(self.changes | contents)}"
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:10]
 
 
 def locate(name: str) -> Path:
@@ -125,5 +130,7 @@ def trials(design: Design, folder: Path, overrides: Sequence[str]) -> list[Trial
         settings.append(f"train.seed={seed}")
         tested = load_config(base, [*settings, *design.tests.get(arm, "").split()])
         places = {k: v for k, _, v in (word.partition("=") for word in f"{own} {more}".split())}
-        found.append(Trial(arm, level, load_config(base, settings), tested, places))
+        config = load_config(base, settings)
+        contents = map(content_hashes, (config, tested))
+        found.append(Trial(arm, level, config, tested, places, *contents))
     return found

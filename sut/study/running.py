@@ -14,11 +14,12 @@ from sut.errors import UserError
 from sut.inference.trained import TrainedModel
 from sut.storage.metrics_file import read_records
 from sut.storage.run_folder import RunFolder
-from sut.study.design import Design, Trial
+from sut.study.design import Design, Trial, short_hash
 from sut.study.workers import Workers
 from sut.system.compile_cache import keeping_compiled_programs
 from sut.system.environment import environment
 from sut.system.files import write_output
+from sut.system.printable import printable
 from sut.system.text import read_text
 from sut.training.assembly import claimed_trainer
 
@@ -61,7 +62,8 @@ def run_study(
 
 def _train_and_score(design: Design, trials: Sequence[Trial], folder: Path) -> list[Row]:
     first, run, rows = trials[0], RunFolder(folder), []
-    print(f"study: {first.arm} {first.level}, seed {first.config.train.seed}", file=sys.stderr)
+    name = printable(f"{first.arm} {first.level}")
+    print(f"study: {name}, seed {first.config.train.seed}", file=sys.stderr)
     with keeping_compiled_programs():
         with claimed_trainer(first.config, run) as trainer:
             trainer.train()
@@ -80,7 +82,10 @@ def _label(trial: Trial) -> Row:
 
 def _recipe(design: Design, trial: Trial) -> Row:
     settings = design.tests.get(trial.arm, "")
-    return {"run": trial.identity, "test_settings": settings, "limit": design.limit}
+    recipe = {"run": trial.identity, "test_settings": settings, "limit": design.limit}
+    if trial.tested_contents != trial.contents:
+        recipe["test_data"] = short_hash(trial.tested_contents)
+    return recipe
 
 
 def _answers(row: Row, recipe: Row, splits: Sequence[str]) -> bool:
