@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from sut.config import Config, EvalConfig, MeshConfig
 from sut.config.files import Overrides, as_words, differences, dump_config, load_config
+from sut.config.own_parts import source_hashes, warn_of_changed_sources
 from sut.data.provenance import PROVENANCE_FILES, DataFile
 from sut.errors import UserError
 from sut.kernels import PLAIN_XLA
@@ -60,7 +61,10 @@ class ModelFolder(ABC):
         self._read_marker("format_version")
         if not self.config.is_file():
             raise UserError(f"{self.config} is missing. Restore it from a copy.")
-        return load_config(self.config)
+        config = load_config(self.config)
+        recorded = json.loads(read_text(self.marker)).get("sources", {})
+        warn_of_changed_sources(config, recorded, self.location)
+        return config
 
     def read_config(self, overrides: Overrides = ()) -> Config:
         """For inference. The mesh and kernels of training may not suit this machine."""
@@ -84,6 +88,7 @@ class ModelFolder(ABC):
         return config
 
     def write_config(self, config: Config, **notes: Any) -> None:
+        notes |= {"sources": hashes} if (hashes := source_hashes(config)) else {}
         marker = json.dumps({"format_version": FORMAT_VERSION, **notes}) + "\n"
         replace_file(self.marker, marker.encode())
         replace_file(self.config, dump_config(config).encode())

@@ -19,6 +19,7 @@ from sut.training.callbacks import Callback
 from sut.training.capacity import require_memory
 from sut.training.display import Display
 from sut.training.fine_tuning import Origin, with_tokenizer_of
+from sut.training.independence import check_independence
 from sut.training.loop import Trainer
 from sut.training.prefetcher import Prefetcher
 from sut.training.speed import Speedometer
@@ -68,6 +69,7 @@ def _assemble(
     display.note(f"preparing data for {run.location}")
     task = open_task(run, config) if saved else origin.task() if origin else make_task(config)
     check_best_metric(config, task)
+    check_independence(config)
     require_memory(TrainStep(config, task.symbols, partitioner).state_shapes(), partitioner)
     for line in describe_data(task.prepare()).split("\n"):
         display.note(line)
