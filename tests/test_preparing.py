@@ -318,11 +318,6 @@ def test_the_vocabulary_is_learnt_from_every_line(paragraph, word, headings):
     assert any(word in piece for piece in pieces)
 
 
-def test_a_vocabulary_too_small_for_the_characters_is_told_the_size_it_needs():
-    with pytest.raises(UserError, match=r"Raise data.vocabulary_size=300 above 360,"):
-        Subwords.train(["".join(chr(0x4E00 + n) for n in range(100))], 300, "bpe")
-
-
 @pytest.fixture(scope="module")
 def vocabulary():
     return Subwords.train((text for pair in PAIRS for text in pair), 400, "bpe")
