@@ -10,6 +10,7 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 import sut
 from sut.config.files import load_config
 from sut.data.lexicon import Lexicon
+from sut.data.subwords import Subwords
 from sut.data.vocabulary import END, UNKNOWN
 from sut.tasks import make_task
 from tests.support import number_pairs, write_parallel
@@ -31,7 +32,9 @@ def test_a_small_alphabet_gets_a_small_vocabulary(tmp_path, name, size):
     task = translation(tmp_path, f"data.tokenizer={name}")
     assert task.prepare()["kept"] == 180
     assert task.symbols.size == size
-    assert task.decode(task.encode(" fu\u0308nf  two")) == "fünf two"
+    assert task.decode(task.encode(" fu\u0308nf  two")) == (
+        " fünf  two" if name == "char" else "fünf two"
+    )
     assert (UNKNOWN in task.encode("six")) == (size < 100)
     task.store(tmp_path)
     assert make_task(task.settings, tmp_path).encode("fünf two") == task.encode("fünf two")
@@ -77,5 +80,74 @@ def test_blocks_are_the_text_and_a_continuation_joins_its_prompt(tmp_path, name)
     assert set(training.lengths[:-1]) == {16} == set(task.examples("valid").target.lengths[:-1])
     more = " two:\n"
     assert task.decode_after(task.encode("\none"), task.encode_target(more)) == more
-    bits = task.score_likelihood(-8 * math.log(2), 1, ["ab", "c\n"])["bits_per_character"]
-    assert bits == pytest.approx(2)
+    bits = task.score_likelihood(-8 * math.log(2), 1, [" one", "\n"])["bits_per_character"]
+    assert bits == pytest.approx(8 / 5)
+
+
+def text_task(folder, preset="text-small", **settings):
+    (path := folder / "book.txt").write_text(TEXT, encoding="utf-8")
+    data = {"train": path, "valid": path, "cache": folder, **settings}
+    return make_task(load_config(preset, {"data": data}))
+
+
+def like_llama(folder, **options):
+    """It adds a space at the start, and keeps all other white space."""
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(TEXT.split("\n")),
+        model_prefix=str(folder / "llama"),
+        **{"model_type": "bpe", "vocab_size": 320, "hard_vocab_limit": False, "minloglevel": 2},
+        **{"remove_extra_whitespaces": False, "user_defined_symbols": list("\n\tabc")},
+        **{"normalization_rule_name": "identity", "byte_fallback": True} | options,
+    )
+    return folder / "llama.model"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "bits"),
+    [
+        ("char", "o漢字", 2 * 24),
+        ("word", " one qqq", 8 * 5),
+        ("bpe", "漢字", 0),
+        ("bpe", "a▁b", 80),
+    ],
+)
+def test_a_sure_model_still_pays_for_what_its_tokens_leave_out(tmp_path, name, text, bits):
+    scores = text_task(tmp_path, tokenizer=name).score_likelihood(0, 2, [text])
+    assert scores["bits_per_character"] == pytest.approx(bits / len(text))
+    assert scores["perplexity"] == pytest.approx(2 ** (bits / 2))
+
+
+def test_the_perplexity_of_lines_pays_for_unknown_words(tmp_path):
+    task = text_task(tmp_path, "language-small", tokenizer="word")
+    assert task.score_likelihood(0, 4, ["one qqq two"])["perplexity"] == pytest.approx(2**8)
+
+
+def test_a_users_model_pays_for_its_unknown_pieces_and_its_normalising(tmp_path):
+    (rule := tmp_path / "lower.tsv").write_text("4F\t6F\n")  # From O to o.
+    model = like_llama(tmp_path, byte_fallback=False, normalization_rule_tsv=str(rule))
+    vocabulary = text_task(tmp_path, vocabulary=model).vocabulary
+    assert [vocabulary.lost_bits(x) for x in ("one", "one 漢字", "One")] == [0, 8 * 7, 48 + 16]
+    assert sum(vocabulary.characters("one 漢字 two")) == 10
+
+
+def test_no_space_is_added_where_a_text_is_cut_or_continued(tmp_path):
+    task = text_task(tmp_path, vocabulary=like_llama(tmp_path), block_size=7)
+    for split in ("train", "valid"):
+        pieces = task.spell(task.examples(split).target.tokens.tolist())
+        assert "".join(pieces).replace("▁", " ") == TEXT
+    assert set(task.examples("valid").target.lengths[:-1]) == {7}
+    assert task.encode("one") + task.encode_target(" two") == task.encode("one two")
+
+
+@pytest.mark.parametrize("pieces", ["bpe", "unigram"])
+def test_bytes_spell_the_rare_characters_of_too_large_an_alphabet(pieces):
+    lines = [f"one two {chr(0x4E00 + n)}{chr(0x5E00 + n)}" for n in range(200)]
+    vocabulary = Subwords.train(lines, 300, pieces)
+    assert len(vocabulary) <= 300
+    assert [vocabulary.decode(ids) for ids in vocabulary.encode(lines)] == lines
+    assert "<0x" not in "".join(vocabulary.spell(vocabulary.encode(["one two"])[0]))
+
+
+def test_an_earlier_vocabulary_of_characters_keeps_its_spelling():
+    stored = b'{"format_version":1,"unit":"char","running":false,"tokens":[" ","#"]}'
+    assert Lexicon(stored).encode([" #  #"]) == [[4, 3, 4, END]]

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from sut.data.vocabulary import END, SPECIALS, UNKNOWN, Vocabulary, spaced
+from sut.data.vocabulary import END, SPECIALS, UNKNOWN, Vocabulary, spaced, spelling_bits
 from sut.system.text import composed
 
 Unit = Literal["word", "char"]
@@ -62,6 +62,13 @@ class Lexicon(Vocabulary):
 
     def characters(self, text: str) -> list[int]:
         return list(map(len, _split(text, self._unit, self._running)))
+
+    def lost_bits(self, text: str) -> int:
+        unknown = [x for x in _split(text, self._unit, self._running) if x not in self._ids]
+        # A character's first byte says where it ends.
+        return (
+            8 * len("".join(unknown).encode()) if self._unit == "char" else spelling_bits(unknown)
+        )
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         visible = str.maketrans(" \n\t", "\u2581\u21b5\u21e5")

@@ -77,7 +77,7 @@ class TextPreparation:
                     file.write(np.array(ids, vocabulary.stored_type).tobytes())
 
         inputs = self._inputs | {"vocabulary": hashlib.sha256(vocabulary.model).hexdigest()}
-        folder = cached(self.config, "tokens", inputs, build)
+        folder = cached(self.config, "tokens", inputs | {"dummy_prefix": False}, build)
         return np.memmap(folder / "text.ids", vocabulary.stored_type, "r"), folder
 
     def _nonempty(self) -> Iterator[str]:

@@ -2,14 +2,18 @@
 
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from difflib import SequenceMatcher
+from functools import cached_property
+from itertools import chain
 from typing import Any, Literal, Self
 
 import numpy as np
 from jaxtyping import Bool
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
-from sut.data.vocabulary import END, SPECIALS, Vocabulary, spaced
+from sut.data.vocabulary import END, SPECIALS, UNKNOWN, Vocabulary, spaced, spelling_bits
 from sut.errors import UserError, quote
 from sut.system.text import composed
 
@@ -17,21 +21,24 @@ _SPACE = "\u2581"  # Left in the text when an unknown word is spelled in bytes.
 Pieces = Literal["bpe", "unigram", "word"]
 
 # SentencePiece learns nothing from a sentence with more bytes, or with its mark for the unknown.
-_MOST_BYTES, _RESERVED = 4192, "\u2585"
-_PART = re.compile(rf".{{1,{_MOST_BYTES // 4}}}(?= |$)|.{{{_MOST_BYTES // 4}}}")
+_MAX_BYTES, _RESERVED = 4192, "\u2585"
+_PART = re.compile(rf".{{1,{_MAX_BYTES // 4}}}(?= |$)|.{{{_MAX_BYTES // 4}}}")
 # The protocol buffer `normalizer_spec {name: "nfc"}`. Appended to a model, it sets that one field,
 # which SentencePiece only carries. So the vocabulary itself says how its text is to be read.
 _NFC = b"\x1a\x05\x0a\x03nfc"
+_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"  # Likewise, `normalizer_spec {add_dummy_prefix: false}`.
+_FIXED_PIECES = len(SPECIALS) + 256
+_EDIT_BITS = 48  # For where a correction goes, and how much it replaces.
 
 
 class Subwords(Vocabulary):
     FILE_NAME = "vocabulary.model"
 
-    def __init__(self, model: bytes) -> None:
+    def __init__(self, model: bytes, running: bool = False) -> None:
         self.model, self.as_trained = model, model.removesuffix(_NFC)
-        self.composes = model.endswith(_NFC)
+        self.composes, self._running = model.endswith(_NFC), running
         self._processor = pieces = SentencePieceProcessor()
-        pieces.load_from_serialized_proto(model)
+        pieces.load_from_serialized_proto(model + _NO_DUMMY_PREFIX * running)
         # A user's model may have its special pieces elsewhere, or lack some, which it marks by -1.
         special = [pieces.unk_id(), pieces.bos_id(), pieces.eos_id()]
         self._theirs = special + [n for n in range(pieces.get_piece_size()) if n not in special]
@@ -47,40 +54,35 @@ class Subwords(Vocabulary):
         running: bool = False,
         symbolic: bool = False,
     ) -> Self:
-        """A small corpus may give fewer than `size` pieces.
+        """A small corpus may give fewer than `size` pieces. Bytes spell what does not fit.
 
         In `symbolic` text, a piece may mix letters, digits and punctuation, as `TURN_LEFT` does.
         """
         # Read first: SentencePiece would report a fault or a Ctrl-C in reading as its own.
-        model, parts = io.BytesIO(), [part for text in texts for part in _parts(spaced(text))]
-        options: dict[str, Any] = {}
+        parts = [part for text in texts for part in _parts(spaced(text))]
+        options: dict[str, Any] = {"character_coverage": 1 if pieces == "word" else 0.9999}
         if running:
             options |= {"add_dummy_prefix": False, "remove_extra_whitespaces": False}
         if symbolic:
             options |= {"split_by_unicode_script": False, "split_by_number": False}
         try:
-            SentencePieceTrainer.train(
-                sentence_iterator=iter(parts),
-                model_writer=model,
-                model_type=pieces,
-                vocab_size=size,
-                hard_vocab_limit=False,
-                byte_fallback=True,
-                character_coverage=1 if pieces == "word" else 0.9999,
-                normalization_rule_name="identity",  # Outputs are scored against raw references.
-                minloglevel=2,
-                **options,
-            )
+            try:
+                return cls(_train(parts, size, pieces, options))
+            except (RuntimeError, ValueError) as error:
+                if "smaller than required_chars" not in str(error):
+                    raise
+            alphabet = (size - _FIXED_PIECES) * 3 // 4  # The rest is for longer pieces.
+            return cls(_train(_with_alphabet(parts, alphabet), size, pieces, options))
         except (RuntimeError, ValueError) as error:
             cause = str(error).rpartition("] ")[2].strip()
-            advice = f"SentencePiece says {quote(cause)}. Check the training files."
-            if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", cause):
-                advice = (
-                    f"Raise data.vocabulary_size={size} above {needed[1]}, to hold 259 fixed "
-                    "pieces and each character."
-                )
-            raise UserError(f"cannot train a vocabulary on this text. {advice}") from error
-        return cls(model.getvalue())
+            raise UserError(
+                f"cannot train a vocabulary on this text. SentencePiece says {quote(cause)}. "
+                "Check the training files."
+            ) from error
+
+    def for_running_text(self) -> Self:
+        """Llama's model puts a space before a text, and would so before each block of one."""
+        return type(self)(self.model, running=True)
 
     def composing(self) -> Self:
         return type(self)(self.as_trained + _NFC)
@@ -102,11 +104,19 @@ class Subwords(Vocabulary):
         return self._processor.decode([n for n in theirs if n >= 0]).replace(_SPACE, " ")
 
     def characters(self, text: str) -> list[int]:
-        def count(piece: str) -> int:
-            byte = re.fullmatch("<0x([0-9A-F])[0-9A-F]>", piece)
-            return int(byte[1] not in "89AB") if byte else len(piece)  # Those continue a character.
+        # The bytes from 0x80 to 0xBF continue a character.
+        return [sum(byte >> 6 != 2 for byte in piece) for _, piece in self._surfaces(text)]
 
-        return list(map(count, self.spell(self.encode_running(text))))
+    def lost_bits(self, text: str) -> int:
+        """A user's model may also normalise running text, and every model reads `▁` as a space."""
+        surfaces = list(self._surfaces(text if self._running else spaced(text)))
+        bits = spelling_bits(x.decode() for number, x in surfaces if number == UNKNOWN)
+        kept = b"".join(x for _, x in surfaces).decode().replace(_SPACE, " ")
+        if not self._running or kept == text:
+            return bits
+        edits = SequenceMatcher(None, kept, text).get_opcodes()
+        restored = [text[start:stop] for kind, _, _, start, stop in edits if kind != "equal"]
+        return bits + _EDIT_BITS * len(restored) + spelling_bits(restored)
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         piece = self._processor.id_to_piece
@@ -118,14 +128,47 @@ class Subwords(Vocabulary):
         allowed[first : len(self)] &= ~is_control
         return allowed
 
+    def _surfaces(self, text: str) -> Iterator[tuple[int, bytes]]:
+        """Each token, with the UTF-8 that it stands for, even if it is unknown."""
+        pieces = self._processor.encode(composed(text) if self.composes else text, out_type=str)
+        for number, piece in zip(self.encode_running(text), pieces, strict=True):
+            is_byte = number in self._bytes
+            yield number, bytes.fromhex(piece[3:5]) if is_byte else piece.encode()
+
+    @cached_property
+    def _bytes(self) -> set[int]:
+        return {n for n, x in enumerate(self._theirs) if x >= 0 and self._processor.is_byte(x)}
+
     def _encode(self, texts: list[str]) -> list[list[int]]:
         texts = list(map(composed, texts)) if self.composes else texts
         found = self._processor.encode(texts, num_threads=-1 if len(texts) > 1 else 1)
         return [[self._ours[n] for n in ids] for ids in found] if self._is_reordered else found
 
 
+def _train(parts: list[str], size: int, pieces: Pieces, options: dict[str, Any]) -> bytes:
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(parts),
+        model_writer=(model := io.BytesIO()),
+        model_type=pieces,
+        vocab_size=size,
+        hard_vocab_limit=False,
+        byte_fallback=True,
+        normalization_rule_name="identity",  # Outputs are scored against raw references.
+        minloglevel=2,
+        **options,
+    )
+    return model.getvalue()
+
+
+def _with_alphabet(parts: list[str], size: int) -> list[str]:
+    """Rarer characters become spaces. SentencePiece's own coverage cannot go below 98%."""
+    counts = Counter(chain.from_iterable(parts))
+    spaces = {ord(character): " " for character, _ in counts.most_common()[size:]}
+    return [part.translate(spaces) for part in parts]
+
+
 def is_learnt_whole(sentence: str) -> bool:
-    return len(sentence.encode()) <= _MOST_BYTES and _RESERVED not in sentence
+    return len(sentence.encode()) <= _MAX_BYTES and _RESERVED not in sentence
 
 
 def _parts(sentence: str) -> list[str]:

@@ -35,10 +35,14 @@ class Tokenizer(NamedTuple):
     def cache_inputs(self) -> dict[str, object]:
         chosen = {
             "tokenizer": self.config.tokenizer,
-            "running": self.running,
+            "running": self._keeps_spacing,
             "symbolic": self.symbolic,
         }
         return {name: value for name, value in chosen.items() if value}
+
+    @property
+    def _keeps_spacing(self) -> bool:
+        return self.running or self.config.tokenizer == "char"
 
     def given(self, stored: Path | None) -> Vocabulary | None:
         """That of a run, or else the user's own."""
@@ -60,5 +64,5 @@ class Tokenizer(NamedTuple):
     def train(self, texts: Iterable[str]) -> Vocabulary:
         size, name = self.config.vocabulary_size, self.config.tokenizer
         if name == "word" or name == "char":
-            return Lexicon.train(texts, size, name, self.running)
+            return Lexicon.train(texts, size, name, self._keeps_spacing)
         return Subwords.train(texts, size, name or self.usual, self.running, self.symbolic)

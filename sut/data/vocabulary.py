@@ -1,7 +1,7 @@
 """What every tokenizer offers. All give the same ids to the special tokens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -15,7 +15,7 @@ UNKNOWN, START, END = range(3)
 
 
 class Vocabulary(ABC):
-    """In a line, any run of white space is one space. Running text keeps it all."""
+    """In a line, any run of white space is one space. Running text, and `char`, keep it all."""
 
     FILE_NAME: ClassVar[str]
     model: bytes  # What that file holds.
@@ -50,7 +50,7 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        """Always one line."""
+        """One line, unless the tokens are characters and training's cells had line breaks."""
 
     @abstractmethod
     def encode_running(self, text: str) -> list[int]: ...
@@ -63,6 +63,14 @@ class Vocabulary(ABC):
         """How many begin in each token of this running text."""
 
     @abstractmethod
+    def lost_bits(self, text: str) -> int:
+        """The length of a code for what the tokens leave out, such as the text of an `<unk>`."""
+
+    def for_running_text(self) -> Self:
+        """The same tokens, for a text that may be cut or continued anywhere."""
+        return self
+
+    @abstractmethod
     def spell(self, ids: Sequence[int]) -> list[str]: ...
 
     def answer_tokens(self, size: int) -> Bool[np.ndarray, " size"]:
@@ -73,6 +81,11 @@ class Vocabulary(ABC):
     def stored_type(self) -> np.dtype:
         """For arrays of its ids."""
         return np.dtype("<u2" if len(self) <= 2**16 else "<u4")
+
+
+def spelling_bits(texts: Iterable[str]) -> int:
+    """In UTF-8, each closed by a byte that UTF-8 never uses."""
+    return sum(8 * (len(text.encode()) + 1) for text in texts)
 
 
 def spaced(text: str) -> str:

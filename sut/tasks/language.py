@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from sut.data.examples import Examples, Sequences
 from sut.data.vocabulary import START
 from sut.errors import UserError
 from sut.system.text import read_lines
+from sut.tasks.code_length import CodeLength, perplexity
 from sut.tasks.description import Description
 from sut.tasks.interface import Task
 from sut.tasks.running_text import RunningTextTask
@@ -64,7 +66,11 @@ class LanguageTask(TextTask):
     def score_likelihood(
         self, log_probability: float, tokens: int, lines: Sequence[str]
     ) -> dict[str, Any]:
-        return {"perplexity": float(np.exp(-log_probability / tokens))}
+        return {"perplexity": perplexity(self._code_length.bits(log_probability, lines), tokens)}
+
+    @cached_property
+    def _code_length(self) -> CodeLength:
+        return CodeLength(self.vocabulary)
 
     def describe(self) -> Description:
         return replace(

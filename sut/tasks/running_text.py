@@ -1,6 +1,5 @@
 """Language modelling on running text, in blocks of a fixed number of tokens."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -16,6 +15,7 @@ from sut.data.examples import Examples, Sequences
 from sut.data.running_text import RunningText, TextPreparation, cut_into_blocks
 from sut.data.vocabulary import END, START, Vocabulary
 from sut.errors import UserError, quote
+from sut.tasks.code_length import CodeLength, perplexity
 from sut.tasks.description import Description
 from sut.tasks.interface import HeldOut
 from sut.tasks.text_task import TextTask
@@ -35,7 +35,7 @@ class RunningTextTask(TextTask):
     def __init__(self, config: Config, stored: Path | None) -> None:
         self.block_size = config.data.block_size or 0
         super().__init__(config, stored)
-        given = self._given if config.data.vocabulary else None
+        given = self.vocabulary if config.data.vocabulary else None
         if given and given.decode_running(given.encode_running(_SPACING)) != _SPACING:
             raise UserError(
                 f"{quote(str(config.data.vocabulary))} loses line breaks or spaces, which running "
@@ -48,7 +48,8 @@ class RunningTextTask(TextTask):
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return self._given or self._text_preparation.vocabulary(self._tokenizer)
+        found = self._given or self._text_preparation.vocabulary(self._tokenizer)
+        return found.for_running_text()
 
     def prepare(self) -> dict[str, Any]:
         for split in self.test_splits:  # A fault must show now, and not after hours of training.
@@ -100,9 +101,10 @@ class RunningTextTask(TextTask):
     def score_likelihood(
         self, log_probability: float, tokens: int, lines: Sequence[str]
     ) -> dict[str, Any]:
+        bits = self._code_length.bits(log_probability, lines)
         return {
-            "bits_per_character": -log_probability / math.log(2) / sum(map(len, lines)),
-            "perplexity": float(np.exp(-log_probability / tokens)),
+            "bits_per_character": bits / sum(map(len, lines)),
+            "perplexity": perplexity(bits, tokens),
         }
 
     def describe(self) -> Description:
@@ -121,6 +123,10 @@ class RunningTextTask(TextTask):
         return RunningText(
             self.files("train", "a text file"), *((0, cut) if split == "train" else (cut, 1))
         )
+
+    @cached_property
+    def _code_length(self) -> CodeLength:
+        return CodeLength(self.vocabulary)
 
     @cached_property
     def _text_preparation(self) -> TextPreparation:
