@@ -211,6 +211,7 @@ class DataConfig(Choosing):
     quoted: bool | None = None
     # Running text.
     block_size: Annotated[int, Field(gt=1, le=MAX_LENGTH)] | None = None
+    text_field: Annotated[str, Field(min_length=1)] = "text"
     # Translation.
     source_lang: Language = "en"
     target_lang: Language = "de"

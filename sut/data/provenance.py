@@ -16,6 +16,7 @@ from sut.system.files import replace_file
 from sut.system.text import composed
 
 Keys = UInt64[np.ndarray, " inputs"]  # A hash of each.
+Span = tuple[int, int]  # From a character of a running text up to another.
 NOTES_FILE, KEYS_FILE = PROVENANCE_FILES = "provenance.json", "provenance.keys"
 _KEY = np.dtype("<u8")
 
@@ -54,6 +55,15 @@ class DataFile(BaseModel, frozen=True):
     sha256: str | None  # None if it could not be read.
 
 
+class HeldOutText(BaseModel, frozen=True):
+    """The `valid` that was cut from a running text."""
+
+    fraction: float
+    spans: list[Span]
+    sha256: str
+    is_inherited: bool = False  # Whether it is that of the model which fine-tuning starts from.
+
+
 class Notes(BaseModel, frozen=True):
     format_version: Literal[1] = 1
     layout: Layout = Layout()
@@ -63,6 +73,10 @@ class Notes(BaseModel, frozen=True):
     positions: tuple[float, str | None] | None = None
     has_all_keys: bool = True  # Whether the keys cover every input that the weights have seen.
     is_split_lost: bool = False  # Whether rows of its own training file may be missing from them.
+    held_out_text: HeldOutText | None = None
+    # Whether a language model took its files as they are: with JSON's syntax, with any copies of
+    # the held-out text, and with any space that SentencePiece adds.
+    takes_raw_text: bool = False
     files: dict[str, list[DataFile]] = {}  # By data key.
 
 
@@ -99,7 +113,15 @@ class Provenance:
 
     def inherited(self) -> "Provenance":
         """What fine-tuning starts from. It reads and splits its own files."""
-        return self.noting(layout=Layout(), positions=None, is_split_lost=False, files={})
+        text = self.notes.held_out_text
+        return self.noting(
+            layout=Layout(),
+            positions=None,
+            is_split_lost=False,
+            files={},
+            held_out_text=text and text.model_copy(update={"is_inherited": True}),
+            takes_raw_text=False,
+        )
 
     def has(self, keys: Keys) -> Bool[np.ndarray, " inputs"]:
         if not len(self.keys):

@@ -14,7 +14,7 @@ def held_out_rows(keys: Keys, fraction: float, provenance: Provenance, origin: s
 
     So the order of the rows does not matter, and the copies of an input stay together.
     """
-    _require_known_split(provenance, origin)
+    require_known_split(provenance, origin)
     wanted = min(max(round(fraction * len(keys)), 1), len(keys) - 1)
     if _is_by_position(keys, fraction, provenance):
         # NumPy promises that the stream of this older generator never changes.
@@ -37,7 +37,7 @@ def held_out_rows(keys: Keys, fraction: float, provenance: Provenance, origin: s
 
 def every_nth_row(keys: Keys, n: int, provenance: Provenance, origin: str) -> Mask:
     """For data that is shuffled already. It gives way to the above, where it would leak."""
-    _require_known_split(provenance, origin)
+    require_known_split(provenance, origin)
     taken = np.arange(1, len(keys) + 1) % n == 0
     if _is_by_position(keys, 1 / n, provenance):
         return taken
@@ -51,7 +51,7 @@ def _is_by_position(keys: Keys, fraction: float, provenance: Provenance) -> bool
     return provenance.notes.positions in ((fraction, None), (fraction, checksum(keys)))
 
 
-def _require_known_split(provenance: Provenance, origin: str) -> None:
+def require_known_split(provenance: Provenance, origin: str) -> None:
     if provenance.notes.is_split_lost:
         raise UserError(
             f"an earlier release held out this model's valid rows by their position, and {origin} "

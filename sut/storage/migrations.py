@@ -24,7 +24,14 @@ from sut.tasks.logic.task import VALIDATE_ONE_IN, LogicTask
 from sut.tasks.tables import Seq2SeqTask
 from sut.tasks.text_task import TextTask
 
-_OLD = Provenance(Notes(layout=Layout(by_position=True), keeps_spacing=False, has_all_keys=False))
+_OLD = Provenance(
+    Notes(
+        layout=Layout(by_position=True),
+        keeps_spacing=False,
+        has_all_keys=False,
+        takes_raw_text=True,
+    )
+)
 
 
 def provenance_of(folder: ModelFolder, config: Config) -> Provenance:
@@ -33,11 +40,7 @@ def provenance_of(folder: ModelFolder, config: Config) -> Provenance:
         return Provenance.read(folder.path)
     trained = folder.trained_config()
     data = trained.data
-    if (
-        not (data.train or data.path)
-        or data.block_size
-        or not issubclass(data.part("task"), TextTask | LogicTask)
-    ):
+    if not (data.train or data.path) or not issubclass(data.part("task"), TextTask | LogicTask):
         return _OLD
     lost = None
     for task in _readings(folder, trained, config):
@@ -47,7 +50,7 @@ def provenance_of(folder: ModelFolder, config: Config) -> Provenance:
             lost = lost or found.adding(task.row_keys)
             if _was_trained_on(folder, task):
                 return _with_origin(_pinned(found, task), task, trained, folder)
-    return (lost or _OLD).noting(positions=None, is_split_lost=True, files={})
+    return (lost or _OLD).noting(positions=None, held_out_text=None, is_split_lost=True, files={})
 
 
 def _readings(
@@ -118,6 +121,7 @@ def _with_origin(
         return found.noting(has_all_keys=False)
     leaks = (origin.has(task.row_keys) & ~found.has(task.row_keys)).any()
     positions = None if leaks else found.notes.positions
+    found = found.noting(held_out_text=None) if leaks else found
     return found.adding(origin.keys).noting(
         positions=positions, has_all_keys=origin.notes.has_all_keys
     )

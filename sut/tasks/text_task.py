@@ -104,15 +104,10 @@ class TextTask(Task):
         return self.input_keys(source for source, _ in self.read("train"))
 
     def training_keys(self, examples: Examples | None) -> Keys | None:
-        if self.block_size:  # Running text has no rows.
-            return None
         return self.row_keys[~self._is_held_out] if self.valid_fraction else self.row_keys
 
     def input_keys(self, inputs: Iterable[str]) -> Keys:
         return text_keys(inputs, self.keeps_spacing)
-
-    def seen_in_training(self, inputs: Sequence[str]) -> int | None:
-        return None if self.block_size else super().seen_in_training(inputs)
 
     @property
     def keeps_spacing(self) -> bool:
