@@ -16,7 +16,7 @@ from sut.tasks import make_task
 from tests.support import number_pairs, write_parallel
 
 PAIRS = number_pairs(200, 0)
-TEXT = "".join(f"{a}:\n\t{b}  ✓\n\n" for a, b in PAIRS)
+TEXT = "".join(f"{a}:\n\t{b}  ✓\n\n" for a, b in dict.fromkeys(PAIRS))
 
 
 def translation(folder, *settings):

@@ -1,10 +1,12 @@
 """Running text, line breaks and all: in pieces, as token arrays, and in blocks."""
 
 import hashlib
+import sys
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import islice, pairwise
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -13,35 +15,41 @@ from jaxtyping import Int
 from sut.config import DataConfig
 from sut.data.cache import cached
 from sut.data.corpus import digest
+from sut.data.documents import text_pieces
+from sut.data.passages import Passages
+from sut.data.provenance import Span, checksum
+from sut.data.table_files import has_records
 from sut.data.tokenizers import Tokenizer
 from sut.data.vocabulary import Vocabulary
 from sut.errors import UserError
-from sut.system.text import composed, read_pieces
+from sut.system.text import composed
 
 
 @dataclass(frozen=True)
 class RunningText:
-    """The files one after another, from the share `start` of their characters up to `stop`."""
+    """The files one after another, or some `spans` of their characters, in order."""
 
     files: Sequence[Path]
-    start: float = 0
-    stop: float = 1
+    field: str | None = None  # That holds the text, in a file of records.
+    spans: Sequence[Span] = ((0, sys.maxsize),)
 
     def __iter__(self) -> Iterator[str]:
-        first, last, done = 0, float("inf"), 0
-        if (self.start, self.stop) != (0, 1):
-            first, last = int(self.start * self._length), int(self.stop * self._length)
-        for piece in self._pieces():
-            if part := piece[max(first - done, 0) : int(max(min(last - done, len(piece)), 0))]:
+        pieces = (composed(x) for path in self.files for x in text_pieces(path, self.field))
+        done = 0
+        for piece in pieces:
+            first = bisect_right(self.spans, done, key=itemgetter(1))
+            last = bisect_left(self.spans, done + len(piece), key=itemgetter(0))
+            if part := "".join(
+                piece[max(a - done, 0) : b - done] for a, b in self.spans[first:last]
+            ):
                 yield part
             done += len(piece)
 
-    def _pieces(self) -> Iterator[str]:
-        return (composed(piece) for path in self.files for piece in read_pieces(path))
-
-    @cached_property
-    def _length(self) -> int:
-        return sum(map(len, self._pieces()))
+    def checksum(self) -> str:
+        found = hashlib.sha256()
+        for piece in self:
+            found.update(piece.encode())
+        return found.hexdigest()
 
 
 class TextPreparation:
@@ -49,7 +57,19 @@ class TextPreparation:
 
     def __init__(self, text: RunningText, config: DataConfig) -> None:
         self.text, self.config = text, config
-        self._inputs = {"files": list(map(digest, text.files)), "share": [text.start, text.stop]}
+        self._inputs: dict[str, object] = {
+            "files": list(map(digest, text.files)),
+            "fields": [text.field if has_records(path) else None for path in text.files],
+            "held_out": checksum(np.array(text.spans, "<i8")),
+        }
+
+    def passages(self) -> Passages:
+        def build(folder: Path) -> None:
+            for name, array in Passages.of(self._nonempty())._asdict().items():
+                np.save(folder / name, array)
+
+        folder = cached(self.config, "passages", self._inputs, build)
+        return Passages(*(np.load(folder / f"{name}.npy") for name in Passages._fields))
 
     def vocabulary(self, tokenizer: Tokenizer) -> Vocabulary:
         most = self.config.vocabulary_pairs
@@ -77,7 +97,8 @@ class TextPreparation:
                     file.write(np.array(ids, vocabulary.stored_type).tobytes())
 
         inputs = self._inputs | {"vocabulary": hashlib.sha256(vocabulary.model).hexdigest()}
-        folder = cached(self.config, "tokens", inputs | {"dummy_prefix": False}, build)
+        inputs["spelling"] = vocabulary.encode_running("a")  # It shows any space that is added.
+        folder = cached(self.config, "tokens", inputs, build)
         return np.memmap(folder / "text.ids", vocabulary.stored_type, "r"), folder
 
     def _nonempty(self) -> Iterator[str]:

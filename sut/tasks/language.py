@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from sut.config import Config
-from sut.data.corpus import Place, TextPair, Written, filled_lines
+from sut.data.corpus import Place, TextPair, Written
+from sut.data.documents import numbered_lines
 from sut.data.examples import Examples, Sequences
+from sut.data.preparing import Preparation
+from sut.data.table_files import has_records
 from sut.data.vocabulary import START
 from sut.errors import UserError
-from sut.system.text import read_lines
 from sut.tasks.code_length import CodeLength, perplexity
 from sut.tasks.description import Description
 from sut.tasks.interface import Task
-from sut.tasks.running_text import RunningTextTask
+from sut.tasks.running_text import RunningTextTask, text_field
 from sut.tasks.text_task import FILE_KEYS, TEXT_KEYS, TextTask
 
 
@@ -26,12 +28,13 @@ class _Lines:
     """Each line is paired with itself, so that it is prepared as parallel text is."""
 
     files: Sequence[Path]
+    field: str | None
 
     def __iter__(self) -> Iterator[TextPair]:
-        return ((line, line) for path in self.files for line in read_lines(path) if line.strip())
+        return ((x, x) for path in self.files for _, x in numbered_lines(path, self.field))
 
     def places(self, side: int) -> Iterator[Place]:
-        return filled_lines(self.files)
+        return ((path, n) for path in self.files for n, _ in numbered_lines(path, self.field))
 
 
 class LanguageTask(TextTask):
@@ -42,7 +45,7 @@ class LanguageTask(TextTask):
     scored_by_likelihood = True
     points_per_unit = -1
     layouts = ("decoder",)
-    data_keys = (*FILE_KEYS, "block_size", *TEXT_KEYS)
+    data_keys = (*FILE_KEYS, "block_size", "text_field", *TEXT_KEYS)
     settled_keys = ("block_size", *TextTask.settled_keys)
 
     @classmethod
@@ -50,7 +53,7 @@ class LanguageTask(TextTask):
         return (RunningTextTask if config.data.block_size else cls)(config, stored)
 
     def read(self, split: str) -> Written:
-        return _Lines(self.files(split, "a text file"))
+        return _Lines(self.files(split, "a text file"), text_field(self))
 
     def examples(self, split: str) -> Examples:
         lines = super().examples(split).target
@@ -67,6 +70,12 @@ class LanguageTask(TextTask):
         self, log_probability: float, tokens: int, lines: Sequence[str]
     ) -> dict[str, Any]:
         return {"perplexity": perplexity(self._code_length.bits(log_probability, lines), tokens)}
+
+    @cached_property
+    def _preparation(self) -> Preparation:
+        corpus = self.training_corpus()
+        field = text_field(self) if any(map(has_records, corpus.files)) else None
+        return Preparation(corpus, self.config, held_out=self._share, text_field=field)
 
     @cached_property
     def _code_length(self) -> CodeLength:

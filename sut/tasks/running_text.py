@@ -1,8 +1,9 @@
 """Language modelling on running text, in blocks of a fixed number of tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,11 @@ from jaxtyping import Bool
 from sut.config import Config
 from sut.data.dropping import warn_of_unknown
 from sut.data.examples import Examples, Sequences
+from sut.data.passages import Passages
+from sut.data.provenance import HeldOutText, Keys, Provenance
 from sut.data.running_text import RunningText, TextPreparation, cut_into_blocks
+from sut.data.splitting import require_known_split
+from sut.data.text_splitting import TextSplit, held_out_as_before
 from sut.data.vocabulary import END, START, Vocabulary
 from sut.errors import UserError, quote
 from sut.tasks.code_length import CodeLength, perplexity
@@ -21,6 +26,10 @@ from sut.tasks.interface import HeldOut
 from sut.tasks.text_task import TextTask
 
 _SPACING = "a\n\nb  c"
+
+
+def text_field(task: TextTask) -> str | None:
+    return None if task.provenance.notes.takes_raw_text else task.config.text_field
 
 
 class RunningTextTask(TextTask):
@@ -35,6 +44,7 @@ class RunningTextTask(TextTask):
     def __init__(self, config: Config, stored: Path | None) -> None:
         self.block_size = config.data.block_size or 0
         super().__init__(config, stored)
+        self._held_out: dict[str, list[str]] = {}
         given = self.vocabulary if config.data.vocabulary else None
         if given and given.decode_running(given.encode_running(_SPACING)) != _SPACING:
             raise UserError(
@@ -70,7 +80,7 @@ class RunningTextTask(TextTask):
 
     def held_out(self, split: str) -> HeldOut:
         text = self._text(split)
-        blocks = cut_into_blocks(text, self.vocabulary, self.block_size)
+        blocks = self._held_out[split] = cut_into_blocks(text, self.vocabulary, self.block_size)
         return HeldOut(blocks, blocks, f"the blocks of {text.files[0]}")
 
     def encode(self, line: str) -> list[int]:
@@ -116,13 +126,65 @@ class RunningTextTask(TextTask):
             tokens="▁ is a space, and <s> opens each block.",
         )
 
+    def read(self, split: str) -> RunningText:  # type: ignore[override]
+        return RunningText(self.files(split, "a text file"), text_field(self))
+
+    @cached_property
+    def row_keys(self) -> Keys:
+        return self._passages.keys
+
+    def training_keys(self, examples: Examples | None) -> Keys:
+        return self._split.training_keys() if self.valid_fraction else self.row_keys
+
+    def provenance_after(self, examples: Examples | None) -> Provenance:
+        held_out = None
+        if fraction := self.valid_fraction:
+            spans, checksum = list(self._valid.spans), self._valid.checksum()
+            held_out = HeldOutText(fraction=fraction, spans=spans, sha256=checksum)
+        return super().provenance_after(examples).noting(held_out_text=held_out)
+
+    def seen_in_training(self, inputs: Sequence[str]) -> int | None:
+        """Of blocks that `held_out` gave. One counts if training had most of its text."""
+        if not (self.provenance.notes.has_all_keys and len(self.provenance.keys)):
+            return None
+        seen = {x for blocks in self._held_out.values() for x in self._seen_blocks(blocks)}
+        return sum(block in seen for block in inputs)
+
+    def _seen_blocks(self, blocks: Sequence[str]) -> Iterator[str]:
+        passages = Passages.of(["".join(blocks)])
+        is_known = self.provenance.has(passages.keys)
+        is_seen = np.repeat(passages.seen(is_known, np.ones_like(is_known)), passages.lengths)
+        for block, end in zip(blocks, accumulate(map(len, blocks)), strict=True):
+            if is_seen[end - len(block) : end].mean() > 0.5:
+                yield block
+
     def _text(self, split: str) -> RunningText:
         if split == "test" or not self.valid_fraction:
-            return RunningText(self.files(split, "a text file"))
-        cut = 1 - self.valid_fraction
-        return RunningText(
-            self.files("train", "a text file"), *((0, cut) if split == "train" else (cut, 1))
-        )
+            return self.read(split)
+        return self._split.training() if split == "train" else self._valid
+
+    @cached_property
+    def _valid(self) -> RunningText:
+        text, before = self.read("train"), self.provenance.notes.held_out_text
+        require_known_split(self.provenance, str(text.files[0]))
+        if not before or before.is_inherited:
+            return self._split.held_out(self.provenance)
+        if before.fraction != self.valid_fraction:
+            raise UserError(
+                f"this model held out data.valid_fraction={before.fraction:g} of its text, and "
+                "trained on the rest. Set that, or score other text with data.valid=FILE."
+            )
+        return held_out_as_before(text, before)
+
+    @cached_property
+    def _split(self) -> TextSplit:
+        assert self.valid_fraction
+        drops_copies = not self.provenance.notes.takes_raw_text
+        return TextSplit(self.read("train"), self._passages, self.valid_fraction, drops_copies)
+
+    @cached_property
+    def _passages(self) -> Passages:
+        return TextPreparation(self.read("train"), self.config).passages()
 
     @cached_property
     def _code_length(self) -> CodeLength:
@@ -134,6 +196,7 @@ class RunningTextTask(TextTask):
 
     @cached_property
     def _blocks(self) -> tuple[Sequences, Path]:
-        tokens, folder = self._text_preparation.tokens(self.vocabulary)
+        as_trained = self._given if self.provenance.notes.takes_raw_text else None
+        tokens, folder = self._text_preparation.tokens(as_trained or self.vocabulary)
         starts = np.arange(0, len(tokens), self.block_size)
         return Sequences(tokens, starts, np.minimum(self.block_size, len(tokens) - starts)), folder
