@@ -90,7 +90,7 @@ def test_a_text_of_one_line_is_known_again_after_a_cut(tmp_path):
 
 
 def test_an_earlier_run_keeps_its_reading_and_its_split_while_its_file_does(tmp_path, monkeypatch):
-    records = [json.dumps({"text": line}) + "\n" for line in lines(50) * 2]
+    records = [json.dumps({"text": line}) + "\n" for line in lines()[:100]]
     raw, cut = "".join(records), 90 * len(records[0])
     first = make_task(config(tmp_path, raw, "a.jsonl"))
     first.provenance = first.provenance.noting(takes_raw_text=True)
@@ -104,10 +104,16 @@ def test_an_earlier_run_keeps_its_reading_and_its_split_while_its_file_does(tmp_
     monkeypatch.setattr(Checkpoints, "latest", lambda _: progress)
     assert valid(reopened(run)) == raw[cut:]
 
+    tuned = inherit_task(run, config(tmp_path, records, "a.jsonl", valid_fraction=0.5))
+    assert valid(tuned) == "".join(lines()[90:100])
+
     changed = config(tmp_path, sorted(records), "a.jsonl")
     with pytest.raises(sut.UserError, match="earlier release"):
         valid(reopened(run))
     assert valid(reopened(run, f"data.valid={changed.data.train}")) == "".join(sorted(records))
+    (tmp_path / "a.jsonl").unlink()
+    other = lines(seed=1)
+    assert valid(inherit_task(run, config(tmp_path, other))) == "".join(other[270:])
 
 
 def test_only_the_text_field_of_jsonl_is_modelled(tmp_path):

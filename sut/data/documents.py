@@ -14,7 +14,7 @@ _LINE_END, _SURROGATE = re.compile(r"\r\n?"), re.compile("[\ud800-\udfff]")
 def text_pieces(path: Path, field: str | None) -> Iterator[str]:
     """Without a `field`, any file is plain."""
     if field and has_records(path):
-        return (document for _, document in _documents(path, field))
+        return (document for _, document in read_documents(path, field))
     return read_pieces(path)
 
 
@@ -22,11 +22,11 @@ def numbered_lines(path: Path, field: str | None) -> Iterator[tuple[int, str]]:
     """Those with any text, each with the line of the file that holds it."""
     lines: Iterator[tuple[int, str]] = enumerate(read_lines(path), start=1)
     if field and has_records(path):
-        lines = ((n, line) for n, text in _documents(path, field) for line in text.split("\n"))
+        lines = ((n, line) for n, text in read_documents(path, field) for line in text.split("\n"))
     return ((number, line) for number, line in lines if line.strip())
 
 
-def _documents(path: Path, field: str) -> Iterator[tuple[int, str]]:
+def read_documents(path: Path, field: str) -> Iterator[tuple[int, str]]:
     """Each ends in a line feed."""
     for line, record in read_records(path):
         if field not in record:

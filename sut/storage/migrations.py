@@ -9,16 +9,21 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import cast
 
-from sut.config import Config
+from sut.config import Config, DataConfig
 from sut.data.cache import cache_root
-from sut.data.corpus import digest
-from sut.data.provenance import NOTES_FILE, Layout, Notes, Provenance, checksum
+from sut.data.corpus import digest, find_files
+from sut.data.documents import read_documents
+from sut.data.passages import Passages
+from sut.data.provenance import NOTES_FILE, Keys, Layout, Notes, Provenance, checksum, text_keys
+from sut.data.table_files import has_records
 from sut.errors import UserError
 from sut.storage.export_folder import ExportFolder
 from sut.storage.folder import ModelFolder
 from sut.storage.models import open_folder
+from sut.system.text import composed, read_lines
 from sut.tasks import Task, make_task
 from sut.tasks.logic.task import VALIDATE_ONE_IN, LogicTask
 from sut.tasks.tables import Seq2SeqTask
@@ -46,11 +51,33 @@ def provenance_of(folder: ModelFolder, config: Config) -> Provenance:
     for task in _readings(folder, trained, config):
         with suppress(UserError):
             found = task.provenance_after(None)
-            # Any row of a file that has changed may have been trained on.
-            lost = lost or found.adding(task.row_keys)
+            # Any row of a file that has changed may have been trained on. Under another name,
+            # it is other data, such as that for fine-tuning.
+            if _file_names(task.config) & _file_names(data):
+                lost = lost or found.adding(task.row_keys)
             if _was_trained_on(folder, task):
                 return _with_origin(_pinned(found, task), task, trained, folder)
     return (lost or _OLD).noting(positions=None, held_out_text=None, is_split_lost=True, files={})
+
+
+def inherited_from(folder: ModelFolder, config: Config) -> Provenance:
+    """A model that read JSON as plain text has seen the documents on the lines that it had."""
+    found, data = provenance_of(folder, config), config.data
+    if found.notes.takes_raw_text and data.task == "language" and data.train:
+        for path in filter(has_records, find_files("train", data.train)):
+            lines = enumerate(read_lines(path), start=1) if path.suffix != ".parquet" else ()
+            seen = {n for n, line in lines if found.has(_keys(line, data)).any()}
+            documents = (x for n, x in read_documents(path, data.text_field) if n in seen)
+            found = found.adding(_keys("".join(documents), data))
+    return found.inherited()
+
+
+def _keys(text: str, data: DataConfig) -> Keys:
+    return Passages.of([composed(text)]).keys if data.block_size else text_keys(text.split("\n"))
+
+
+def _file_names(data: DataConfig) -> set[str]:
+    return {Path(name).name for name in data.part("task").data_files(data)}
 
 
 def _readings(

@@ -2,7 +2,7 @@
 
 from sut.config import Config
 from sut.storage.folder import ModelFolder
-from sut.storage.migrations import provenance_of
+from sut.storage.migrations import inherited_from, provenance_of
 from sut.tasks import Task, make_task
 
 
@@ -20,5 +20,5 @@ def open_task(folder: ModelFolder, config: Config) -> Task:
 def inherit_task(folder: ModelFolder, config: Config) -> Task:
     """For fine-tuning it."""
     task = make_task(config, folder.path)
-    task.read_provenance = lambda: provenance_of(folder, config).inherited()
+    task.read_provenance = lambda: inherited_from(folder, config)
     return task
