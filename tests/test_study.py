@@ -71,6 +71,15 @@ def test_other_data_for_scoring_gives_another_row_of_the_same_run(tmp_path):
     assert found[0]["run"] == found[1]["run"]
 
 
+def test_other_weights_to_start_from_give_another_run(tmp_path):
+    (tmp_path / "export.json").write_text("{}")
+    found = set()
+    for weights in (b"one", b"other", b"one"):
+        (tmp_path / "weights.safetensors").write_bytes(weights)
+        found.add(recipe("copy", f"train.init_from={tmp_path}")["run"])
+    assert len(found) == 2
+
+
 def test_an_edited_plugin_gives_another_run(tmp_path, own_registry):
     source, found = Path(__file__).with_name("own_parts.py").read_text(), set()
     for text in (source, source.replace("jnp.tanh", "jnp.sin"), source):

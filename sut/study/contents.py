@@ -19,8 +19,9 @@ def content_hashes(config: Config) -> list[str]:
     found = [*map(_hash_of_file, _files(config)), *source_hashes(config).values()]
     if config.train.init_from:
         origin = open_folder(config.train.init_from)
-        stored = [origin.path / x for x in config.data.part("task").stored_files]
-        found += map(_hash_of_file, _within([*origin.contents, *stored]))
+        names = [*(x.name for x in origin.contents), *config.data.part("task").stored_files]
+        folder = local_copy(origin.location)
+        found += map(_hash_of_file, _within(folder / name for name in names))
     return found
 
 
