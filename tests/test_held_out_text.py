@@ -63,6 +63,9 @@ def test_copies_of_the_held_out_text_are_not_trained_on(tmp_path):
     task = make_task(config(tmp_path, text * 2))
     assert valid(task) == "".join(text[240:])
     assert training(task) == "".join(text[:240] * 2)
+    task = make_task(config(tmp_path, text * 20))
+    assert valid(task) == "".join(text[270:])
+    assert training(task) == "".join(text[:270] * 20)
 
 
 @pytest.mark.parametrize("length", [6, 30, 100])

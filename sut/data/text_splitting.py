@@ -10,6 +10,8 @@ from sut.data.provenance import HeldOutText, Keys, Provenance
 from sut.data.running_text import RunningText
 from sut.errors import UserError
 
+_MIN_HELD_OUT = 100  # Characters.
+
 
 @dataclass(frozen=True)
 class TextSplit:
@@ -45,18 +47,30 @@ class TextSplit:
     def _length(self) -> int:
         return int(self.passages.ends.max(initial=0))
 
-    @property
+    @cached_property
     def _cut(self) -> int:
-        return int((1 - self.fraction) * self._length)
+        """If the end repeats most of the text, the fraction is of one copy of each passage."""
+        cut = int((1 - self.fraction) * self._length)
+        if not self.drops_copies or self._can_spare(self._copies(cut)):
+            return cut
+        firsts = np.unique(self.passages.keys, return_index=True)[1]
+        size = int(self.fraction * self.passages.lengths[firsts].sum())
+        is_enough = size >= _MIN_HELD_OUT and self._can_spare(self._copies(self._length - size))
+        return self._length - size if is_enough else cut
 
     @cached_property
     def _is_trained_on(self) -> Mask:
-        passages = self.passages
-        before, held = passages.starts < self._cut, passages.keys[passages.ends > self._cut]
-        copies = passages.copies(np.isin(passages.keys, held) & (passages.ends <= self._cut))
-        # A text that is little but repeats, such as one verse many times, has no part to spare.
-        is_spared = self.drops_copies and 2 * passages.lengths[copies].sum() <= self._cut
-        return before & ~copies if is_spared else before
+        before, copies = self.passages.starts < self._cut, self._copies(self._cut)
+        # A text such as one verse many times has no part to spare.
+        return before & ~copies if self.drops_copies and self._can_spare(copies) else before
+
+    def _copies(self, cut: int) -> Mask:
+        """The passages before the cut that repeat those after it."""
+        keys, is_after = self.passages.keys, self.passages.ends > cut
+        return self.passages.copies(np.isin(keys, keys[is_after]) & ~is_after)
+
+    def _can_spare(self, copies: Mask) -> bool:
+        return 2 * self.passages.lengths[copies].sum() <= (1 - self.fraction) * self._length
 
 
 def held_out_as_before(text: RunningText, before: HeldOutText) -> RunningText:
