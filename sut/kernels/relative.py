@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from sut.kernels.derivatives import with_all_derivatives
+
 Position = Int[Array, "groups rows"]
 ByOffset = Float[Array, "groups heads rows k offsets"]
 ByPosition = Float[Array, "groups heads rows k positions"]
@@ -15,9 +17,14 @@ def _offsets(position: Position, positions: int) -> Int[Array, "groups 1 rows 1 
     return (jnp.arange(positions)[None, None] - position[..., None])[:, None, :, None]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def spread(reach: int, positions: int, by_offset: ByOffset, position: Position) -> ByPosition:
     """For queries at `position`, and keys at the first so many `positions`."""
+    fast, plain = (partial(f, reach, positions) for f in (_spread, _spread.fun))
+    return with_all_derivatives(fast, plain, by_offset, position)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _spread(reach: int, positions: int, by_offset: ByOffset, position: Position) -> ByPosition:
     return pick(by_offset, _offsets(position, positions), reach)
 
 
@@ -45,4 +52,4 @@ def _collect(
     return jnp.concatenate([before, inside, after], axis=-1), None
 
 
-spread.defvjp(lambda *arguments: (spread(*arguments), arguments[-1]), _collect)
+_spread.defvjp(lambda *arguments: (_spread(*arguments), arguments[-1]), _collect)

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Int, PyTree
 
+from sut.kernels.derivatives import with_all_derivatives
+
 Index = Int[Array, "turns *rows"]
 Mode = Literal["add", "set", "update"]
 
@@ -58,7 +60,9 @@ def tile_loop(
         jax.ShapeDtypeStruct((size, *tile.shape[write.ndim - 1 :]), tile.dtype) for tile in tiles
     )
     plan = _Plan(turns, [*indices, *[None] * len(closed_over)], write)
-    found = _loop(_Body(flat, results, mode), plan, [*map(jnp.asarray, arrays), *closed_over])
+    body, arrays = _Body(flat, results, mode), [*map(jnp.asarray, arrays), *closed_over]
+    plain = partial(_run, body, every_turn=True)
+    found = with_all_derivatives(partial(_loop, body), plain, plan, arrays)
     # `jax.checkpoint` redoes a while loop whatever its policy, but can keep a result with a name.
     return jax.tree.unflatten(structure, [checkpoint_name(x, "tiles") for x in found])
 
@@ -90,6 +94,11 @@ def _hoist_closure(
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _loop(body: _Body, plan: _Plan, arrays: list[Array]) -> list[Array]:
+    return _run(body, plan, arrays, every_turn=False)
+
+
+def _run(body: _Body, plan: _Plan, arrays: list[Array], every_turn: bool) -> list[Array]:
+    """With `every_turn` the length is fixed, so JAX can reverse it. Spare turns write nothing."""
     updated = len(body.results) if body.mode == "update" else 0
 
     def turn(t: Int[Array, ""], results: list[Array]) -> list[Array]:
@@ -99,7 +108,7 @@ def _loop(body: _Body, plan: _Plan, arrays: list[Array]) -> list[Array]:
         return [write(x, plan.write, t, tile) for x, tile in zip(results, tiles, strict=True)]
 
     start = arrays[:updated] or [jnp.zeros(r.shape, r.dtype) for r in body.results]
-    return jax.lax.fori_loop(0, plan.turns, turn, start)
+    return jax.lax.fori_loop(0, len(plan.write) if every_turn else plan.turns, turn, start)
 
 
 def _backward(
