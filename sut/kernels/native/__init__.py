@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from sut.kernels.cross_entropy import score_tokens
+from sut.kernels.derivatives import with_all_derivatives
 from sut.kernels.hashing import Seeds
 from sut.kernels.interface import Attended, Experts, ExpertWeights, Live, Pairs, summing
-from sut.kernels.native import attention, loop
+from sut.kernels.native import attention, loop, plain_attention
 from sut.kernels.native.linear import Settings, multiply
 from sut.kernels.native.rows import map_rows
 from sut.kernels.remat import Step
@@ -69,11 +70,18 @@ class Native(Live):
     ) -> Float[Array, "batch length k heads head_dim"] | None:
         if not queries.size or not attended.mask.size:
             return None
+        options: dict[str, Any] = {"causal": causal, "window": window, "dropout": dropout}
         is_grouped = attended.keys.shape[-2] != queries.shape[3]
-        if window is not None or attended.documents is not None or is_grouped:
-            options: dict[str, Any] = {"causal": causal, "dropout": dropout, "seeds": seeds}
-            return Tiled(self.mask).attend(queries, attended, start=start, window=window, **options)
-        return attention.attend(self.mask, queries, attended, start, causal, dropout, seeds)
+        needs_blocks = window is not None or attended.documents is not None or is_grouped
+
+        def fast(mask: Array, queries: Array, attended: Attended, start: Array, seeds: Any) -> Any:
+            if needs_blocks:
+                return Tiled(mask).attend(queries, attended, start=start, seeds=seeds, **options)
+            return attention.attend(mask, queries, attended, start, causal, dropout, seeds)
+
+        plain = partial(plain_attention.attend, **options)
+        arrays = (self.mask, queries, attended, jnp.asarray(start, jnp.int32), seeds)
+        return with_all_derivatives(fast, plain, *arrays)
 
     def linear(
         self,

@@ -74,6 +74,8 @@ def _inline(
         given = [read(x) for x in equation.invars]
         if inner := equation.params.get(_CALLS.get(equation.primitive.name, "")):
             found = _inline(inner.jaxpr, inner.consts, given, operations)
+        elif equation.primitive.name == "stop_gradient":
+            found = given
         else:
             operations.append(operation := Operation(equation, given, []))
             found = operation.outputs = [_node(x, source=operation) for x in equation.outvars]

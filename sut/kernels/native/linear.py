@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from sut.kernels.interface import ExpertWeights
+from sut.kernels.derivatives import with_all_derivatives
+from sut.kernels.interface import ExpertWeights, keep_rows
 from sut.kernels.native.calls import call
 
 Gates = Float[Array, "batch length k"] | None
@@ -43,7 +44,7 @@ def multiply(
         x = jnp.broadcast_to(x, gates.shape + x.shape[3:])
     floats = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), (x, *layer, gates))
     chosen = None if chosen is None else jnp.asarray(chosen, jnp.int32)
-    return _linear(settings, _Inputs(mask, chosen, *floats))
+    return with_all_derivatives(partial(_linear, settings), _plain, _Inputs(mask, chosen, *floats))
 
 
 def _check_shapes(inputs: _Inputs) -> None:
@@ -64,6 +65,15 @@ def _check_shapes(inputs: _Inputs) -> None:
                 f"{name} has shape {array.shape}, but a kernel of {kernel.shape} and "
                 f"choices of {pairs} need {allowed[0]}"
             )
+
+
+def _plain(inputs: _Inputs) -> Float[Array, "batch length #k outputs"]:
+    mask, _, _, kernel, bias, _ = inputs
+    chosen, x, gates = keep_rows(mask, (inputs.chosen, inputs.x, inputs.gates))
+    picks = jnp.ones((*mask.shape, 1, 1)) if chosen is None else jax.nn.one_hot(chosen, len(kernel))
+    y = jnp.einsum("blki,eio->blkeo", x, kernel)
+    y = (picks[..., None] * (y if bias is None else y + bias[None, None, None])).sum(3)
+    return keep_rows(mask, y if gates is None else (gates[..., None] * y).sum(2, keepdims=True))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -17,6 +17,7 @@ from jax.extend.core import Jaxpr
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Int, PyTree
 
+from sut.kernels.derivatives import with_all_derivatives
 from sut.kernels.native.calls import call
 from sut.kernels.native.graph import Graph, Node, flatten
 from sut.kernels.native.schedule import Schedule, base_of, entry, needed_for, with_entry
@@ -57,8 +58,27 @@ def repeat_while(
         return None
     arrays = _Arrays(condition.consts, body.consts, jax.tree.leaves(carry))
     loop = _Loop(condition.jaxpr, body.jaxpr, steps, remat)
-    found = _repeat(loop, jax.tree.map(jnp.asarray, arrays))
+    fast, plain = partial(_repeat, loop), partial(_scan, loop)
+    found = with_all_derivatives(fast, plain, jax.tree.map(jnp.asarray, arrays))
     return jax.tree.unflatten(jax.tree.structure(results), found)
+
+
+def _scan(loop: _Loop, arrays: _Arrays) -> list[Array]:
+    """`_repeat` in a form that JAX can differentiate in any way."""
+    count = len(arrays.carry)
+    no_records = [jnp.zeros(x.shape, x.dtype) for x in shapes_of(loop.step.outvars)[count:]]
+
+    def take_step(state: tuple[Any, ...], number: Number) -> tuple[Any, Any]:
+        was_wanted, carry = state
+        wanted = was_wanted & _goes_on(loop, arrays.conditions, carry, number)
+        found = jax.lax.cond(
+            wanted, lambda: _step(loop, arrays.weights, carry, number), lambda: carry + no_records
+        )
+        return (wanted, found[:count]), found[count:]
+
+    step = jax.checkpoint(take_step, prevent_cse=False) if loop.remat else take_step
+    (_, carry), records = jax.lax.scan(step, (True, arrays.carry), jnp.arange(loop.steps))
+    return carry + records
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -72,6 +92,12 @@ def _step(loop: _Loop, weights: list[Array], carry: list[Array], number: Number)
     return jax.core.eval_jaxpr(loop.step, weights, *carry, number)
 
 
+def _goes_on(
+    loop: _Loop, conditions: list[Array], carry: list[Array], number: Number
+) -> Bool[Array, ""]:
+    return jax.core.eval_jaxpr(loop.goes_on, conditions, *carry, number)[0]
+
+
 def _run_forward(
     loop: _Loop, arrays: _Arrays, graph: Graph, results: int, kept: Sequence[Node]
 ) -> tuple[list[Array], Number, list[Array]]:
@@ -81,8 +107,7 @@ def _run_forward(
 
     def goes_on(state: tuple[Any, ...]) -> Bool[Array, ""]:
         number, carry, *_ = state
-        (wanted,) = jax.core.eval_jaxpr(loop.goes_on, arrays.conditions, *carry, number)
-        return (number < loop.steps) & wanted
+        return (number < loop.steps) & _goes_on(loop, arrays.conditions, carry, number)
 
     def take_step(state: tuple[Any, ...]) -> tuple[Any, ...]:
         number, carry, records, stacks = state
@@ -117,7 +142,8 @@ def _forward(loop: _Loop, marked: _Arrays) -> tuple[list[Array], Partial]:
         ]
 
         def take_back(state: tuple[Any, ...]) -> tuple[Any, ...]:
-            number, d_carry, totals = state[0] - 1, *state[1:]
+            # Under `vmap`, an example that is back at its start idles until the deepest one is.
+            number, d_carry, totals = jnp.maximum(state[0] - 1, 0), *state[1:]
             d_records = [entry(x, number) for x in cotangents[count:]]
             values = [*weights, number, *d_carry, *d_records, *totals]
             found, _ = schedule.run(dict(zip(inputs, values, strict=True)), number, filled, {})

@@ -15,11 +15,13 @@ from jax.extend.core import Jaxpr
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, PyTree
 
-from sut.kernels.interface import select_rows
+from sut.kernels.derivatives import with_all_derivatives
+from sut.kernels.interface import Kernels, select_rows
 from sut.kernels.native.calls import call
 from sut.kernels.native.graph import Node
 from sut.kernels.native.lowering import HELD_AS, Lowered, UnsupportedError, has_rows
 from sut.kernels.native.program import ANYTHING, ZEROS
+from sut.kernels.reference import Reference
 from sut.kernels.row_functions import is_real, reals, shapes_of, trace_gradient, trace_rows
 from sut.kernels.tiled import Tiled
 
@@ -77,7 +79,7 @@ class _Function(NamedTuple):
     in_place: bool
     program: Jaxpr
     forward: _Kernel
-    one_row: Jaxpr  # For the general route, which a gradient takes if it cannot be lowered.
+    one_row: Jaxpr  # For the derivatives that cannot be lowered.
 
 
 class _Arrays(NamedTuple):
@@ -109,7 +111,9 @@ def map_rows(
         return None
     one_row = trace_rows(function, inputs, axes, size=1)
     traced = _Function(name, leading, in_place, program, forward, one_row.program)
-    return results.unflatten(_apply(traced, mask, _Arrays(rows, weights, one_row.weights)))
+    fast, plain = partial(_apply, traced), partial(_row_by_row, Reference, traced)
+    arrays = _Arrays(rows, weights, one_row.weights)
+    return results.unflatten(with_all_derivatives(fast, plain, mask, arrays))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -125,7 +129,7 @@ def _forward(function: _Function, mask: Mask, arrays: _Arrays) -> tuple[list[Arr
     try:
         backward = _Kernel(f"{function.name}_gradient", gradient, function.leading, passed)
     except UnsupportedError:
-        return jax.vjp(partial(_by_tiles, function, mask), arrays)
+        return jax.vjp(partial(_row_by_row, Tiled, function, mask), arrays)
     shapes = jax.tree.map(is_real, arrays)
 
     def pull_back(mask: Mask, kept: list[Array], cotangents: list[Array]) -> tuple[_Arrays]:
@@ -140,7 +144,7 @@ def _forward(function: _Function, mask: Mask, arrays: _Arrays) -> tuple[list[Arr
 _apply.defvjp(_forward, lambda _, pull_back, cotangents: (None, *pull_back(cotangents)))
 
 
-def _by_tiles(function: _Function, mask: Mask, arrays: _Arrays) -> list[Array]:
+def _row_by_row(kernels: Kernels, function: _Function, mask: Mask, arrays: _Arrays) -> list[Array]:
     is_sum = [not has_rows(x) for x in function.forward.lowered.outputs]
 
     def one_row(*row: Array) -> list[Array]:
@@ -149,7 +153,7 @@ def _by_tiles(function: _Function, mask: Mask, arrays: _Arrays) -> list[Array]:
         return [x if summed else x[0] for x, summed in zip(found, is_sum, strict=True)]
 
     by_token = jax.vmap(one_row) if len(function.leading) == 2 else jax.vmap(jax.vmap(one_row))
-    found = Tiled(mask).map(by_token, *arrays.rows)
+    found = kernels(mask).map(by_token, *arrays.rows)
     if function.in_place:
         return select_rows(mask, found, arrays.rows[: len(found)])
     return [x.sum((0, 1)) if summed else x for x, summed in zip(found, is_sum, strict=True)]
