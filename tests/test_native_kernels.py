@@ -16,7 +16,6 @@ from sut.kernels.hashing import survives
 from sut.kernels.interface import Attended, keep_rows
 from sut.kernels.native import Native, library, muon, rows
 from sut.kernels.native.calls import call
-from sut.kernels.native.cores import cores_in_quota
 from sut.kernels.native.program import OPS
 from sut.kernels.reference import Reference
 from sut.model.activations import gelu
@@ -284,21 +283,3 @@ def test_results_do_not_depend_on_the_number_of_threads():
         with library.shared_among(threads):
             found.append(jax.device_get(run(loop_inputs(80, 60))))
         jax.tree.map(np.testing.assert_array_equal, found[-1], found[0])
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, None),
-        ({"cpu.max": "max 100000"}, None),
-        ({"a/cpu.max": "250000 100000", "a/b/cpu.max": "800000 100000"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-    ],
-)
-def test_a_quota_limits_the_threads(files, cores, tmp_path):
-    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | {"proc/self/cgroup": "0::/a/b"}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert cores_in_quota(tmp_path) == cores

@@ -2,17 +2,15 @@
 
 import math
 import os
-from pathlib import Path
 
 import jax
 from jaxtyping import PyTree
 
 from sut.errors import ResourceError
 from sut.parallel import Partitioner
+from sut.system.cgroups import memory_limit
 from sut.system.printable import si_count
 from sut.training.step import TrainState
-
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def require_memory(state: TrainState, partitioner: Partitioner) -> None:
@@ -38,5 +36,4 @@ def _bytes_on_a_device(shapes: PyTree) -> int:
 
 def _host_memory() -> int:
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    return min(installed, int(limit)) if limit.isdecimal() else installed
+    return min(installed, memory_limit() or installed)

@@ -17,7 +17,7 @@ from pathlib import Path
 import jax
 
 from sut.kernels.native.calls import PREFIX
-from sut.kernels.native.cores import cores_in_quota
+from sut.system.cgroups import cores_in_quota
 from sut.system.printable import warn
 from sut.system.user_cache import user_cache
 
@@ -85,7 +85,7 @@ def _built() -> Path:
         draft = Path(scratch, "draft.so")
         objects = {str(unit): str(Path(scratch, f"{unit.stem}.o")) for unit in units[::-1]}
         command = [*compiler, "-c", "-isystem", jax.ffi.include_dir()]
-        with ThreadPoolExecutor(min(len(units), os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(min(len(units), cores_in_quota() or os.cpu_count() or 1)) as pool:
             list(pool.map(lambda unit: _run([*command, unit, f"-o{objects[unit]}"]), objects))
         _run([*compiler, "-shared", *objects.values(), f"-o{draft}"])
         return draft.replace(folder / name_of(draft))
