@@ -8,7 +8,7 @@ at any moment cannot harm a run, and a reader sees a checkpoint whole or not at 
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from pydantic import TypeAdapter
 from sut.errors import ResourceError, UserError, first_line, is_out_of_memory, lack_of_room, quote
 from sut.parallel import hosts
 from sut.storage.orbax_io import add_missing_index, is_bucket, needs_a_link, orbax
+from sut.system.remote import is_refusal, reaching
 
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _COMMITTED = "commit_success.txt"  # A bucket cannot rename, so there this file stands for the name.
@@ -73,8 +74,9 @@ class Checkpoints:
 
     def updates(self) -> list[int]:
         """Of the checkpoints that are there now, in order."""
-        named = (x for x in self.folder.glob("*") if re.fullmatch(r"[1-9][0-9]*", x.name))
-        return sorted(int(path.name) for path in named if _is_whole(path))
+        with self._reaching():
+            named = [x for x in self.folder.glob("*") if re.fullmatch(r"[1-9][0-9]*", x.name)]
+        return sorted(int(path.name) for path in named if self._is_whole(path))
 
     def latest(self) -> Progress | None:
         while updates := self.updates():
@@ -113,9 +115,10 @@ class Checkpoints:
                 if is_out_of_memory(error) or not _is_the_disks(error):
                     raise
                 kept = f"That of update {earlier[-1]} is kept" if earlier else "It was the first"
+                remedy = "Check the bucket" if is_bucket(path) else "Make room or mend the disk"
                 raise ResourceError(
                     f"cannot save the checkpoint {path}: {lack_of_room(error) or first_line(error)}"
-                    f". {kept}. Make room or mend the disk, then run the same command again."
+                    f". {kept}. {remedy}, then run the same command again."
                 ) from error
 
         with saving() as place:
@@ -139,14 +142,17 @@ class Checkpoints:
 
     def tidy(self, progress: Progress) -> None:
         """Delete what `progress` does not need. Its own checkpoint must have been read first."""
-        for path in sorted(self.folder.glob("*"), reverse=True):  # Unfinished ones first.
+        paths: list[Path] = []
+        with suppress(UserError), self._reaching():
+            paths = sorted(self.folder.glob("*"), reverse=True)  # Unfinished ones first.
+        for path in paths:
             ours = re.fullmatch(rf"\d+({re.escape(_UNFINISHED)}.*)?", path.name)  # Not a copy.
             if ours and path.name not in (str(progress.update), *progress.best):
                 self._delete(path)
 
     def _delete(self, path: Path) -> None:
         """What cannot be deleted now only takes room, and is tried again after the next save."""
-        with suppress(OSError):
+        with suppress(OSError, UserError), self._reaching():
             if is_bucket(path):
                 (path / _COMMITTED).unlink(missing_ok=True)
                 path.rmtree()  # type: ignore[attr-defined]
@@ -154,6 +160,14 @@ class Checkpoints:
             if _UNFINISHED not in path.name:
                 path = path.rename(path.with_name(f"{path.name}{_UNFINISHED}-deleted"))
             shutil.rmtree(path)
+
+    def _is_whole(self, path: Path) -> bool:
+        with self._reaching():
+            return (path / _COMMITTED if is_bucket(path) else path).exists()
+
+    def _reaching(self) -> AbstractContextManager[None]:
+        """A bucket's failures are of many kinds, and few are an OSError. They become UserError."""
+        return reaching(self.folder) if is_bucket(self.folder) else nullcontext()
 
     @contextmanager
     def _reading(self, update: int, shapes: PyTree = None) -> Iterator[Path]:
@@ -166,9 +180,9 @@ class Checkpoints:
             if is_out_of_memory(error):
                 raise
             fault = self._fault(update, shapes, error)
-            if _is_whole(path):
+            if self._is_whole(path):
                 raise fault from error
-        if not _is_whole(path):  # Even if the reading seemed to succeed.
+        if not self._is_whole(path):  # Even if the reading seemed to succeed.
             raise MissingCheckpointError(f"the checkpoint {path} is gone. {self._advice(update)}")
 
     def _fault(self, update: int, shapes: PyTree, error: Exception) -> UserError:
@@ -212,12 +226,8 @@ def _read_back(path: Path, arrays: dict[str, PyTree]) -> None:
 
 def _is_the_disks(error: Exception) -> bool:
     """Among several hosts, any other failure most likely means that one was lost."""
-    is_clear = lack_of_room(error) or isinstance(error, _ReadBackError)
+    is_clear = lack_of_room(error) or isinstance(error, _ReadBackError) or is_refusal(error)
     return jax.process_count() == 1 or bool(is_clear)
-
-
-def _is_whole(path: Path) -> bool:
-    return (path / _COMMITTED if is_bucket(path) else path).exists()
 
 
 def _same_on_this_host(ours: jax.Array, theirs: jax.Array) -> bool:
