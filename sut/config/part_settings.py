@@ -45,7 +45,7 @@ class CrossedPairsSettings(Section):
 
 
 class WeightsAndBiasesSettings(Section):
-    project: str = "sut"
+    project: str | None = None  # Unset, WANDB_PROJECT or else "sut".
     entity: str | None = None
     name: str | None = None
     mode: Literal["online", "offline"] | None = None  # Unset, W&B's own settings decide.
