@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from unittest import mock
 
 import jax
@@ -14,7 +15,9 @@ import pytest
 import sut
 from sut.config.files import load_config
 from sut.data.corpus import plain_or_gzipped
+from sut.errors import StoppedError
 from sut.storage import checkpoints
+from sut.training.logs import MetricsLog
 from sut.training.validation import Validated, Validator
 from sut.training.weights_and_biases import WeightsAndBiases
 from tests.support import TINY, read_metrics
@@ -60,7 +63,8 @@ def test_patience_survives_a_resume_and_training_goes_on_while_it_saves(tmp_path
 
 
 @pytest.mark.slow
-def test_a_run_in_a_bucket_resumes_and_exports(tmp_path, finished_run, command):
+def test_a_run_in_a_bucket_resumes_and_exports(tmp_path, finished_run, command, monkeypatch):
+    monkeypatch.setattr("pwd.getpwuid", mock.Mock(side_effect=KeyError))  # As in a container.
     bucket = tmp_path / "bucket"
     url = f"file://{bucket}"
     sut.train(TINY, out=f"{url}/run", callbacks=[lambda event: event.update == 20 and event.stop()])
@@ -90,9 +94,15 @@ def test_remote_data_is_copied_again_when_it_changes(tmp_path, monkeypatch):
         plain_or_gzipped(f"file://{tmp_path}/valid.en")
 
 
-def test_weights_and_biases_gets_every_number_under_one_id(tmp_path, monkeypatch):
-    wandb = mock.Mock(__spec__=importlib.machinery.ModuleSpec("wandb", None))
-    monkeypatch.setitem(sys.modules, "wandb", wandb)
+@pytest.fixture
+def wandb(monkeypatch):
+    module = mock.Mock(__spec__=importlib.machinery.ModuleSpec("wandb", None), run=None)
+    monkeypatch.setitem(sys.modules, "wandb", module)
+    monkeypatch.setenv("WANDB_PROJECT", "theirs")
+    return module
+
+
+def test_weights_and_biases_gets_every_number_under_one_id(tmp_path, wandb):
     config = load_config(TINY, ["train.trackers=wandb", "train.wandb.project=loops"])
     for resumed_at in (0, 4):
         (tracker := WeightsAndBiases(config, tmp_path, resumed_at)).open()
@@ -102,6 +112,33 @@ def test_weights_and_biases_gets_every_number_under_one_id(tmp_path, monkeypatch
     assert first == second
     assert (first["project"], first["config"]["model"]["width"]) == ("loops", 16)
     wandb.init().log.assert_called_with({"update": 8, "valid/loss": 1.5})
+
+
+@pytest.mark.parametrize("sweep", [None, "a-sweep"])
+def test_weights_and_biases_leaves_the_users_run_open(tmp_path, wandb, sweep):
+    wandb.run = mock.Mock(sweep_id=sweep)
+    tracker = WeightsAndBiases(load_config(TINY, ["train.trackers=wandb"]), tmp_path, 0)
+    tracker.open()
+    tracker.write({"update": 1})
+    tracker.close()
+    assert [call[0] for call in wandb.run.method_calls] == ["log"] * bool(sweep)
+    opened = [(call.kwargs["reinit"], call.kwargs["project"]) for call in wandb.init.call_args_list]
+    assert opened == [("create_new", "theirs")] * (not sweep)
+
+
+def test_weights_and_biases_learns_how_training_ended(tmp_path, wandb):
+    def train(work):
+        tracker = WeightsAndBiases(load_config(TINY, ["train.trackers=wandb"]), tmp_path, 0)
+        with closing(MetricsLog(tmp_path / "metrics.jsonl", {"wandb": tracker}, 0, pytest.fail)):
+            work()
+
+    try:
+        train(lambda: 1 / 0)
+    except ZeroDivisionError:
+        train(lambda: None)
+    with pytest.raises(StoppedError):
+        train(mock.Mock(side_effect=StoppedError("stopped", 15)))
+    assert [x.kwargs["exit_code"] for x in wandb.init().finish.call_args_list] == [1, 0, 143]
 
 
 def test_presets_and_config_need_no_jax():
