@@ -15,6 +15,14 @@ from sut.parallel import Partitioner
 from sut.tasks import make_task
 from sut.training.step import TrainStep
 
+DEFAULT_LENGTH = 10
+
+
+def row_lengths(config: Config, source: int | None, target: int | None) -> tuple[int, int]:
+    """With defaults for those not given. Running text is a start token, and then a block."""
+    block = config.data.block_size
+    return source or (1 if block else DEFAULT_LENGTH), target or block or DEFAULT_LENGTH
+
 
 def footprint(config: Config, source_length: int, target_length: int) -> dict[str, Any]:
     """MACs are for one pair with every token live, and memory for training on one device."""
