@@ -130,9 +130,8 @@ def build_parser() -> argparse.ArgumentParser:
         info.add_argument(
             f"--{side}-length",
             type=_count,
-            default=10,
             metavar="N",
-            help="in tokens (default: 10)",
+            help="in tokens (default: 10, or one block of running text)",
         )
     hardware = info.add_mutually_exclusive_group()
     hardware.add_argument(

@@ -34,7 +34,7 @@ from sut.system.text import stream_lines
 from sut.tasks import Task, choose_splits, make_task
 from sut.tasks.checking import describe_data, prepare_and_check
 from sut.training.fine_tuning import Origin
-from sut.training.footprint import footprint
+from sut.training.footprint import footprint, row_lengths
 from sut.training.planning import plan
 
 
@@ -187,11 +187,11 @@ def study(arguments: Namespace) -> None:
 
 def info(arguments: Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
+    lengths = row_lengths(config, arguments.source_length, arguments.target_length)
     planned = {}
     if arguments.devices or arguments.topology:  # First, because it must set up JAX's devices.
-        lengths = (arguments.source_length, arguments.target_length)
         planned["plan"] = plan(config, lengths, arguments.devices, arguments.topology)
-    found = footprint(config, arguments.source_length, arguments.target_length)
+    found = footprint(config, *lengths)
     if arguments.json:
         print(json.dumps(found | planned))
         return
