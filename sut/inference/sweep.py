@@ -77,12 +77,11 @@ def sweep_split(
     thresholds: Sequence[float],
     progress: Progress,
     least_seconds: float = LEAST_SECONDS,
+    min_passes: int = 1,
 ) -> list[Point]:
     """The last threshold must be 1, against which the others are measured."""
-    scored = [
-        model.score_answers(split, answers).scores
-        for answers in _timed_answers(model, split, thresholds, progress, least_seconds)
-    ]
+    timed, ranges = _timed_answers(model, split, thresholds, progress, least_seconds, min_passes)
+    scored = [model.score_answers(split, answers).scores for answers in timed]
     threshold, most_cut = max(zip(thresholds, scored, strict=True), key=lambda p: p[1]["truncated"])
     warn_of_split(model.config, f"{split.name} at threshold {threshold:g}", most_cut)
     return [
@@ -93,9 +92,10 @@ def sweep_split(
             "macs_saved": 1 - scores["macs"] / scored[-1]["macs"],
             "macs_with_beam_saved": 1 - scores["macs_with_beam"] / scored[-1]["macs_with_beam"],
             "time_saved": 1 - scores["seconds"] / scored[-1]["seconds"],
+            "time_saved_range": extremes,
             **savings(scores),
         }
-        for threshold, scores in zip(thresholds, scored, strict=True)
+        for threshold, scores, extremes in zip(thresholds, scored, ranges, strict=True)
     ]
 
 
@@ -143,8 +143,9 @@ def _timed_answers(
     thresholds: Sequence[float],
     progress: Progress,
     least_seconds: float,
-) -> list[list[Answers]]:
-    """By threshold and batch, each batch with the median of its times."""
+    min_passes: int,
+) -> tuple[list[list[Answers]], list[list[float] | None]]:
+    """By threshold: each batch with its median time, and the range of the time saved, if known."""
 
     def one_pass() -> list[tuple[Answers, ...]]:
         batches, done, noted = [], 0, monotonic()
@@ -162,10 +163,13 @@ def _timed_answers(
 
     first = one_pass()
     passes = math.ceil(least_seconds / np.sum(times(first), axis=0).max())
-    passes = min(passes | 1, MOST_PASSES)  # An odd number, whose median ignores one slow pass.
+    # An odd number, whose median ignores one slow pass.
+    passes = min(max(passes, min_passes) | 1, MOST_PASSES)
     seconds = [times(first), *(times(one_pass()) for _ in range(passes - 1))]
     medians = np.median(seconds, axis=0).tolist()
+    totals = np.sum([*seconds, medians], axis=1)
+    saved = (1 - totals / totals[:, -1:]).T.tolist()
     return [
         [batch[n]._replace(seconds=median[n]) for batch, median in zip(first, medians, strict=True)]
         for n in range(len(thresholds))
-    ]
+    ], [[min(x), max(x)] if passes > 1 else None for x in saved]
