@@ -4,6 +4,8 @@ import json
 import re
 from collections import Counter
 from functools import partial
+from hashlib import sha256
+from unittest import mock
 from xml.etree import ElementTree
 
 import jax
@@ -23,15 +25,18 @@ from sut.inference.tracing import NO_EXPERT, StackTrace, Trace
 from sut.inference.trained import Split
 from sut.kernels import select_kernels
 from sut.model import Usage
-from sut.report import browsing
+from sut.report import browsing, tables
 from sut.report.choosing import harder_splits, thinned
 from sut.report.history import read_history
+from sut.report.privacy import run_names, shared_settings, without_paths
 from sut.report.statistics import Pool, summarise_router
+from sut.report.summary import headline
+from sut.report.wording import departures
 from sut.system.printable import printable
 from sut.tasks import Task, make_task
 from sut.training.losses import mim
 from tests.reports import export_untrained, report_on
-from tests.support import TINY, restored
+from tests.support import TINY, TINY_TRANSLATION, restored
 
 PAIR = "( a ( and ( not b ) ) )\ta"
 OPTIONS = {
@@ -235,15 +240,111 @@ def test_the_command_writes_a_page_figures_and_numbers(stored_run, command, tmp_
         assert (folder / f"{name}.pdf").read_bytes().startswith(b"%PDF")
     html = page.read_text(encoding="utf-8")
     assert "Large splits are sampled: 8 evenly" in html
+    written = b"".join(path.read_bytes() for path in [page, *folder.iterdir()])
+    assert bytes(stored_run.parent) not in written
     assert f"8 of {run['splits']['test3']['size']}" in html
+
+
+def routed(tokens, chosen, gates):
+    """The summary of a router with three experts."""
+    depths = (chosen != NO_EXPERT).any(2).sum(0)
+    stack = StackTrace(list(tokens), depths, np.ones(chosen.shape[:2]), {"r": chosen}, {"r": gates})
+    pool = Pool.of([Trace("", "", 1, {"encoder": stack})], "encoder", np.array([7]))
+    usage = Usage(np.ones(1), np.array([[0.5, 0.5, 0]]), np.zeros(1), np.zeros((1, 3)))
+    return summarise_router(pool, "r", usage)
+
+
+def test_a_token_counts_for_an_expert_by_its_gate():
+    found = routed("xy", np.array([[[0, 1], [1, 2]]]), np.array([[[0.99, 0.01], [0.7, 0.3]]]))
+    particular = [[(x["token"], x["share"]) for x in row] for row in found["particular_tokens"]]
+    assert particular == [[("x", 0.99)], [("y", 0.7)], [("y", 0.3)]]
+
+
+def test_tokens_that_tie_with_the_fifth_are_listed_or_counted():
+    chosen = np.repeat([0, 1], [7, 23])[None, :, None]
+    gates = np.where(np.arange(30) == 6, 0.9, 1)[None, :, None]
+    found = routed(map(str, range(30)), chosen, gates)
+    assert list(map(len, found["particular_tokens"])) == [6, 20, 0]
+    assert found["unlisted_ties"] == [0, 3, 0]
+    drawing.plot_particular_tokens(ax := Figure().subplots(), {"routers": {"r": found}}, "r")
+    assert [x.get_text() for x in ax.texts if "tied" in x.get_text()] == ["+1 tied", "+18 tied"]
+
+
+@pytest.mark.parametrize(
+    ("preset", "words"),
+    [
+        ("logic", ""),
+        ("logic-pretrained", "hints in training and no ACT loss"),
+        ("logic-unaided", "crossed pairs in training, a siamese encoder and geometric attention"),
+    ],
+)
+def test_departures_from_the_paper_are_named(preset, words):
+    run = {"config": shared_settings(load_config(preset)), "routers": ["one"], "halting": True}
+    assert departures(run) == words
+
+
+@pytest.mark.slow
+def test_time_saved_has_its_range_over_the_passes(made, model, monkeypatch):
+    split = model.read_splits(["valid"], 24)["valid"]
+    answers, seconds = next(model.answer_split(split)), iter([5, 10, 8, 10, 12, 20])
+    monkeypatch.setattr(
+        type(model), "answer_split", lambda *_: [answers._replace(seconds=next(seconds))]
+    )
+    monkeypatch.setattr(type(model), "score_answers", score_with_time(made.runs[0]))
+    points = sweeping.sweep_split(model, split, [0.5, 1], print, min_passes=3)
+    assert [row[-2] for row in tables.sweep(made.runs[0], points).rows] == [
+        "20% (20% to 50%)",
+        "0%",
+    ]
+    run = made.runs[0] | {"threshold": 1, "sweep": {"split": "valid", "points": points}}
+    drawing.plot_trade_off(ax := Figure().subplots(), [run], "time")
+    assert ax.collections[0].get_segments()[0][:, 0] == pytest.approx([0.2, 0.5])
+
+
+def score_with_time(run):
+    scores = run["splits"]["valid"]
+    return lambda _, split, answers: mock.Mock(scores=scores | {"seconds": answers[0].seconds})
+
+
+@pytest.mark.slow
+def test_scores_say_how_many_inputs_training_had(made):
+    valid = made.runs[0]["splits"]["valid"]
+    counts = {"valid": 3, "test2": 0, "test3": None}
+    splits = {name: valid | {"seen_in_training": n} for name, n in counts.items()}
+    table = tables.scores(run := made.runs[0] | {"splits": splits})
+    (column,) = (n for n, heading in enumerate(table.headings) if heading == "seen in training")
+    assert [row[column] for row in table.rows] == ["3", "0", "unknown"]
+    assert headline(run)[0].note.endswith("3 of 24 seen in training")
+
+
+def test_a_path_becomes_a_name_and_a_hash_of_the_content(tmp_path):
+    for name in ("a.en", "a.de", "b.en.gz", "b.de", "pieces.model"):
+        (tmp_path / name).write_text(name)
+    paths = [f"data.train={tmp_path}/a,file://{tmp_path}/b", f"data.valid={tmp_path}/gone"]
+    paths += [f"data.vocabulary={tmp_path}/pieces.model", f"data.cache={tmp_path}"]
+    config = load_config(TINY_TRANSLATION, [*paths, f"train.init_from={tmp_path}"])
+    with mock.patch.dict("os.environ", XDG_CACHE_HOME=str(tmp_path.parent / "cache")):
+        found = shared_settings(config)
+
+    def hashed(*names):
+        return ", ".join(f"{x} (sha256 {sha256(x.encode()).hexdigest()[:16]})" for x in names)
+
+    assert found["data.train"] == hashed("a.en", "a.de", "b.en.gz", "b.de")
+    assert found["data.vocabulary"] == hashed("pieces.model")
+    assert (found["data.valid"], found["data.cache"]) == ("gone", tmp_path.name)
+    assert re.fullmatch(rf"{tmp_path.name} \(sha256 \w{{16}}\)", found["train.init_from"])
+    assert without_paths({"x": [f"from {tmp_path}/gone"]}, config) == {"x": ["from gone"]}
+
+
+def test_runs_are_told_apart_by_at_most_one_folder():
+    assert run_names(["/home/ann/a", "gs://bucket/b"]) == ["a", "b"]
+    assert run_names(["/home/ann/x/a", "/home/ann/y/a"]) == ["x/a", "y/a"]
+    assert run_names(["/home/ann/x/a", "/x/a"]) == ["a (1)", "a (2)"]
 
 
 def test_load_dead_experts_and_particular_tokens():
     chosen = np.array([[0, 1, 1], [0, NO_EXPERT, 0]])[..., None]
-    stack = StackTrace(["x", "y", "y"], np.array([2, 1, 2]), np.ones((2, 3)), {"r": chosen}, {})
-    pool = Pool.of([Trace("", "", 1, {"encoder": stack})], "encoder", np.array([7]))
-    usage = Usage(np.ones(1), np.array([[0.5, 0.5, 0]]), np.zeros(1), np.zeros((1, 3)))
-    found = summarise_router(pool, "r", usage)
+    found = routed("xyy", chosen, 1.0 * (chosen != NO_EXPERT))
     assert found["load_by_step"] == [[1 / 3, 2 / 3, 0], [1, 0, 0]]
     assert (found["difficulties"], found["load_by_difficulty"]) == ([7], [[0.6, 0.4, 0]])
     assert found["dead"] == [2]

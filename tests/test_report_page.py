@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from sut.config import registry
 from sut.model.halting.rules import PonderNet
@@ -30,6 +31,14 @@ CUT_OFF = """() => [...document.body.querySelectorAll("*")].filter((x) => {
   const clips = getComputedStyle(x).overflowX !== "visible" && x.scrollWidth > x.clientWidth + 1;
   return x.checkVisibility() && (left < 0 || right > 390 || clips);
 }).map((x) => x.outerHTML.slice(0, 80))"""
+
+
+# Whether the top of what has the focus, or of its chosen cell, is on the screen and uncovered.
+IN_SIGHT = """() => {
+  const own = document.activeElement.querySelector(".chosen") ?? document.activeElement;
+  const { left, top, width } = own.getClientRects()[0];
+  return own.contains(document.elementFromPoint(left + width / 2, top + 3));
+}"""
 
 
 class Reverse(WordTask):
@@ -66,6 +75,17 @@ def comparison(tmp_path_factory):
 @pytest.fixture(scope="module")
 def logic(comparison):
     return Report(comparison._findings[:1])
+
+
+@pytest.fixture(scope="module")
+def dead(tmp_path_factory):
+    """Its last expert is never chosen."""
+    run = export_untrained(tmp_path_factory.mktemp("dead") / "run", TINY, "model.threshold=0.6")
+    weights = load_file(path := run / "weights.safetensors")
+    (kernel,) = (x for name, x in weights.items() if "router" in name and x.shape[-1] == 4)
+    kernel[:, 1:] = 0  # The earlier experts win a tie.
+    save_file(weights, path)
+    return report_on(run, splits=["valid"], **FEW)
 
 
 @pytest.fixture(scope="module")
@@ -171,6 +191,7 @@ def test_the_first_screen_says_what_it_shows_and_holds_a_whole_map(open_page, lo
     for words in ("Sparse Universal Transformer", "multiply-accumulates", "propositional logic"):
         assert words in header
     assert f"accuracy on test12 12+ operators {run['splits']['test12']['accuracy']:.1%}" in header
+    assert "Unlike the paper's, this model has hints in training and no ACT loss." in header
     assert page.locator(".labels dt").all_inner_texts() == list("=<>^|v#")
     assert "prefix notation" in page.inner_text("#token-note")
     assert page.locator(".token").first.locator(".cell").count() == 16
@@ -284,6 +305,46 @@ def test_the_keyboard_reads_a_cell_and_keeps_its_place(open_page, logic):
     assert (page.inner_text("#position"), focused(page)) == ("30 of 30", "next")
 
 
+@pytest.mark.parametrize(("kind", "width"), [("comparison", 1280), ("text", 800), ("dead", 390)])
+def test_nothing_covers_what_has_the_focus(open_page, kind, width, request):
+    page = open_page(request.getfixturevalue(kind).html, viewport={"width": width, "height": 500})
+    page.locator("summary").last.focus()
+    while page.evaluate("!document.activeElement.closest('nav')"):
+        assert page.evaluate(IN_SIGHT), focused(page)
+        # The next one back is already on the screen, but beneath the bar.
+        page.evaluate("scrollBy(0, document.activeElement.getBoundingClientRect().top - 40)")
+        page.keyboard.press("Shift+Tab")
+
+
+@pytest.mark.parametrize("kind", ["comparison", "text", "dead"])
+def test_the_slider_keeps_the_chosen_cell(open_page, kind, request):
+    report = request.getfixturevalue(kind)
+    page, traces = open_page(report.html), report._findings[0].examples[0].traces
+    page.locator(".token").nth(2).locator(".cell").nth(2).click()
+    for position, trace in enumerate(traces):
+        page.fill("#threshold", str(position))
+        depth = trace.first_stack.depths[2]
+        words = f"step 3 of {depth}" if depth >= 3 else f"step 3: halted after step {depth}"
+        assert f"(token 3)\n{words}" in page.inner_text("#reading")
+        assert page.locator(".token:nth-child(3) .cell.chosen").count() == 1
+    page.click("#next")
+    assert page.locator(".chosen").count() == 0
+
+
+@pytest.mark.parametrize("kind", ["comparison", "text", "dead"])
+def test_on_a_phone_a_legend_comes_before_its_map(open_page, kind, request):
+    page = open_page(request.getfixturevalue(kind).html, **PHONE)
+    for pair in (("#map-legend", ".map"), ("figure .legend", ".load")):
+        legend, drawn = (page.locator(x).first.bounding_box() for x in pair)
+        assert legend["y"] + legend["height"] <= drawn["y"]
+
+
+def test_a_dead_expert_is_named_and_has_no_tokens(open_page, dead):
+    page = open_page(dead.html)
+    assert re.search(r"dead: [\d, ]*3 ·", page.inner_text(".router summary"))
+    assert page.inner_text(".tokens tr:last-child:has(td)").split() == ["3", "0.0%"]
+
+
 def test_a_tapped_cell_stays_readable_and_in_its_panel(open_page, logic):
     page = open_page(logic.html, **PHONE)
     page.locator(".token").nth(1).locator(".cell").nth(4).tap()
@@ -308,7 +369,7 @@ def test_nothing_is_cut_off_on_a_phone(open_page, kind, request):
 def test_a_model_without_halting_or_experts_has_a_shorter_page(open_page, comparison):
     page = open_page(Report(comparison._findings[1:]).html)
     assert page.locator("nav a").all_inner_texts() == ["Examples", "Cost", "Scores", "Config"]
-    assert "no experts, no halting" in page.inner_text("header")
+    assert "no experts and no halting" in page.inner_text("header")
 
 
 def test_a_language_model_shows_a_passage_shaded_by_depth(open_page, text):
@@ -330,7 +391,7 @@ def test_a_users_task_and_rules_are_shown_in_their_own_words(open_page, own):
     page = open_page(own.html)
     assert f"The task: reverse. {NAME} A lower score is better." in page.inner_text("header")
     assert page.inner_text(".labels dd") == NAME
-    assert page.locator("#scores thead").first.inner_text().split("\t")[2] == "slips"
+    assert page.locator("#scores thead").first.inner_text().split("\t")[3] == "slips"
     assert {NAME, "other"} < set(chart_texts(own, "depth-by-token-type"))
     assert NAME in chart_texts(own, "depth-by-difficulty")
     assert page.inner_text("#quantity") == "relative movement"

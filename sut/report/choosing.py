@@ -49,7 +49,9 @@ def thinned(split: Split, traces: Sequence[Trace], task: Task) -> Split:
     order = sorted((place for place, ids in enumerate(split.ids) if ids), key=rank)
     count = max(len(order) // _THINNING, min(len(order), _FEWEST_THINNED))
     kept = sorted(order[(2 * n + 1) * len(order) // (2 * count)] for n in range(count))
-    return split._replace(
+    return Split(  # A new one, since what is known of the whole may not hold for a part.
+        split.name,
+        split.size,
         inputs=[split.inputs[place] for place in kept],
         references=[split.references[place] for place in kept],
         ids=[split.ids[place] for place in kept],

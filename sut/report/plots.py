@@ -127,10 +127,14 @@ def plot_trade_off(
         thresholds, x, y = _columns(swept(run)[name], "threshold", f"{saving}_saved", metric)
         own = thresholds.index(run["threshold"])
         (entries[label],) = ax.plot(x, y, **style)
+        for point in swept(run)[name] if saving == "time" else ():
+            if extremes := point.get("time_saved_range"):
+                ax.hlines(point[metric], *extremes, color=style["color"], alpha=0.3, linewidth=4)
         ax.scatter(x[own], y[own], s=70, facecolor="none", edgecolor=style["color"])
         for place in dict.fromkeys([own, *by_importance(np.column_stack([x, y]))]):
-            point = x[place], y[place]
-            labels.add(f"{thresholds[place]:g}", point, size="small", color=style["color"])
+            labels.add(
+                f"{thresholds[place]:g}", (x[place], y[place]), size="small", color=style["color"]
+            )
     ax.margins(0.09, 0.13)
     low, high = ax.get_ylim()
     spare = max(_LEAST_RANGE * (1 if is_share(runs[0], metric) else abs(high)) - (high - low), 0)
@@ -205,14 +209,18 @@ def plot_expert_load(
 
 
 def plot_particular_tokens(ax: Axes, run: RunNumbers, router: str) -> None:
-    """The co-occurrence table: each token, with the share of its steps that chose the expert."""
+    """The co-occurrence table: each token, with the mean gate that it gives the expert."""
     experts = run["routers"][router]["particular_tokens"]
+    unlisted = run["routers"][router].get("unlisted_ties", [0] * len(experts))
     for expert, tokens in enumerate(experts):
         ax.axhspan(expert - 0.5, expert + 0.5, color="white" if expert % 2 else "#f1f3f5", lw=0)
-        for rank, entry in enumerate(tokens, start=1):
+        for rank, entry in enumerate(tokens[:PARTICULAR_TOKENS], start=1):
             ax.text(rank - 0.2, expert, printable(entry["token"]), va="center", **LITERAL)
             share = f"{entry['share']:.0%}"
             ax.text(rank - 0.24, expert, share, va="center", ha="right", color=GREY, size="x-small")
+        if ties := len(tokens[PARTICULAR_TOKENS:]) + unlisted[expert]:
+            place = PARTICULAR_TOKENS + 0.52, expert
+            ax.text(*place, f"+{ties} tied", va="center", color=GREY, size="x-small")
     ax.set_xticks(range(1, PARTICULAR_TOKENS + 1))
     ax.set_yticks(range(len(experts)))
     ax.set(xlim=(0.45, PARTICULAR_TOKENS + 0.5), ylim=(len(experts) - 0.5, -0.5))

@@ -3,7 +3,6 @@
 import gc
 import html
 import json
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -15,6 +14,7 @@ from sut.errors import UserError, quote
 from sut.inference.trained import check_threshold
 from sut.report.figures import paper_pictures
 from sut.report.page import render_page
+from sut.report.privacy import run_names
 from sut.report.progress import Progress
 from sut.report.study import Findings, Study
 from sut.storage.inputs import Inputs
@@ -58,7 +58,7 @@ class Report:
             raise UserError("a report needs at least one run and one example. Give them.")
         thresholds = list(map(check_threshold, thresholds))
         studies = []
-        for name, path in zip(_names(runs), runs, strict=True):
+        for name, path in zip(run_names(runs), runs, strict=True):
             progress(f"{name}: reading the model and its data")
             studies.append(Study(name, path, overrides, splits, limit, inputs))
         _require_one_task(studies)
@@ -105,15 +105,3 @@ def _require_one_task(studies: Sequence[Study]) -> None:
                 f"runs of {' and '.join(sorted(kinds))} cannot share axes. "
                 f"Make a report for each {word}."
             )
-
-
-def _names(runs: Sequence[Location]) -> list[str]:
-    """The shortest ends of the paths that tell the runs apart."""
-    paths = [local_path(run).resolve() for run in runs]
-    for path, count in Counter(paths).items():
-        if count > 1:
-            raise UserError(f"{quote(str(path))} is given twice. Name each run once.")
-    kept = 1
-    while len({path.parts[-kept:] for path in paths}) < len(paths):
-        kept += 1
-    return [Path(*path.parts[-kept:]).as_posix() for path in paths]

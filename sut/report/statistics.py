@@ -11,6 +11,7 @@ from sut.inference.tracing import NO_EXPERT, Trace
 from sut.model import Usage
 
 PARTICULAR_TOKENS = 5
+MAX_LISTED_TOKENS = 20  # With those that tie with the last of them. Further ties are only counted.
 # Added to each token's count when ranking, so that one seen twice does not come first by luck.
 _RARITY_PENALTY = 20
 _MOST_LEVELS = 16  # Of a task's own difficulty. More are put into groups, as lengths are.
@@ -26,6 +27,7 @@ class Pool(NamedTuple):
     difficulty: Float[np.ndarray, " tokens"]  # Of the token's example.
     depth: Int[np.ndarray, " tokens"]
     experts: dict[str, Int[np.ndarray, "steps tokens k"]]
+    gates: dict[str, Float[np.ndarray, "steps tokens k"]]
 
     @classmethod
     def of(
@@ -35,12 +37,12 @@ class Pool(NamedTuple):
         places: dict[str, int] = {}
         token = [places.setdefault(text, len(places)) for part in parts for text in part.tokens]
         example = np.repeat(np.arange(len(parts)), [len(part.tokens) for part in parts])
-        experts = {
-            router: np.concatenate([part.experts[router] for part in parts], axis=1)
-            for router in parts[0].experts
-        }
+        routers = parts[0].experts
+        experts = {x: np.concatenate([part.experts[x] for part in parts], axis=1) for x in routers}
+        gates = {x: np.concatenate([part.gates[x] for part in parts], axis=1) for x in routers}
         depth = np.concatenate([part.depths for part in parts])
-        return cls(list(places), np.array(token), example, difficulty[example], depth, experts)
+        by_token = (np.array(token), example, difficulty[example], depth)
+        return cls(list(places), *by_token, experts, gates)
 
 
 def grouped(
@@ -91,7 +93,10 @@ def summarise_router(pool: Pool, router: str, usage: Usage) -> dict[str, Any]:
     def count(group: Int[np.ndarray, " choices"], groups: int) -> Int[np.ndarray, "groups experts"]:
         return np.bincount(group * experts + expert, minlength=groups * experts).reshape(groups, -1)
 
-    by_step, by_token = count(step, len(chosen)), count(pool.token[place], len(pool.vocabulary))
+    by_step, gates = count(step, len(chosen)), np.zeros((len(pool.vocabulary), experts))
+    np.add.at(gates, (pool.token[place], expert), pool.gates[router][step, place, slot])
+    steps = np.bincount(pool.token, (chosen != NO_EXPERT).any(2).sum(0)).astype(int)
+    particular = [_particular_tokens(column, steps, pool.vocabulary) for column in gates.T]
     return {
         "experts": experts,
         "top_k": chosen.shape[2],
@@ -102,7 +107,8 @@ def summarise_router(pool: Pool, router: str, usage: Usage) -> dict[str, Any]:
         "dead": np.flatnonzero(by_step.sum(0) == 0).tolist(),
         "mutual_information": mutual_information(usage),
         "most_information": float(np.log(experts)),
-        "particular_tokens": _particular_tokens(by_token, chosen.shape[2], pool.vocabulary),
+        "particular_tokens": [tokens[:MAX_LISTED_TOKENS] for tokens in particular],
+        "unlisted_ties": [len(tokens[MAX_LISTED_TOKENS:]) for tokens in particular],
     }
 
 
@@ -129,24 +135,12 @@ def _shares(counts: Int[np.ndarray, "groups experts"]) -> list[list[float]]:
 
 
 def _particular_tokens(
-    counts: Int[np.ndarray, "vocabulary experts"], top_k: int, vocabulary: list[str]
-) -> list[list[dict[str, Any]]]:
-    """For each expert, the tokens that choose it at the greatest share of their steps."""
-    steps = counts.sum(1) // top_k
-    found = []
-    for chose in counts.T:
-        usual = chose.sum() / steps.sum()
-        excess = (chose - usual * steps) / (steps + _RARITY_PENALTY)
-        best = np.argsort(-excess, kind="stable")[:PARTICULAR_TOKENS]
-        found.append(
-            [
-                {
-                    "token": vocabulary[n],
-                    "share": float(chose[n] / steps[n]),
-                    "steps": int(steps[n]),
-                }
-                for n in best
-                if excess[n] > 1e-9
-            ]
-        )
-    return found
+    gates: Float[np.ndarray, " vocabulary"], steps: Int[np.ndarray, " vocabulary"], names: list[str]
+) -> list[dict[str, Any]]:
+    """Those with the greatest mean gate for one expert, and any that tie with the last."""
+    excess = (gates - gates.sum() / max(steps.sum(), 1) * steps) / (steps + _RARITY_PENALTY)
+    ranked = [n for n in np.argsort(-excess, kind="stable") if excess[n] > 1e-6]
+    share = gates / np.maximum(steps, 1)
+    best, shown = ranked[:PARTICULAR_TOKENS], np.rint(100 * share)
+    best += [n for n in ranked[PARTICULAR_TOKENS:] if shown[n] == shown[best[-1]]]
+    return [{"token": names[n], "share": float(share[n]), "steps": int(steps[n])} for n in best]

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sut.config.files import flatten
 from sut.errors import UserError
 from sut.inference.sweep import Point, savings, sweep_split
 from sut.inference.tracing import Trace, Traced, add_usage
@@ -16,6 +15,7 @@ from sut.inference.truncation import warn_of_split
 from sut.report.about import about_task
 from sut.report.choosing import Levels, Line, browsable_lines, by_difficulty, harder_splits, thinned
 from sut.report.history import read_history
+from sut.report.privacy import shared_settings, without_paths
 from sut.report.progress import Progress
 from sut.report.statistics import Pool, grouped, summarise_depth, summarise_router
 from sut.storage.run_folder import RunFolder
@@ -26,6 +26,7 @@ from sut.tasks.description import Verdict
 RunNumbers = dict[str, Any]
 _SMALL_MODEL = 5_000_000  # Parameters. Such a model takes longer to compile than to run.
 _LEAST_SWEEP_SECONDS = 1.5  # A shorter sweep is repeated, to steady its times.
+_MIN_PASSES = 3  # Of any sweep, so that its times have a range.
 
 
 class Example(NamedTuple):
@@ -90,7 +91,7 @@ class Study:
         numbers: RunNumbers = {
             "name": self.name,
             "task": config.data.task,
-            "about": about_task(config.data.task, model.task),
+            "about": without_paths(about_task(config.data.task, model.task), config),
             "metric": model.task.metric,
             "parameters": _parameters(model),
             "updates": model.updates,
@@ -99,12 +100,12 @@ class Study:
             "halting": halts,
             "threshold": threshold,
             "thresholds": thresholds,
-            "splits": scores,
+            "splits": without_paths(scores, config),
             "hardest": next(reversed(by_difficulty(self.levels)), None),
             **self._summarise(list(traced.values())),
             "sweep": self._sweep(thresholds, traced, progress) if halts else None,
             "training": self.history,
-            "config": flatten(config),
+            "config": shared_settings(config),
         }
         progress.begin(f"{self.name}: tracing examples")
         lines = browsable_lines(self.splits, examples)
@@ -162,7 +163,9 @@ class Study:
             split = splits[name]
             if found and self._thins:
                 split = thinned(split, traced[name].traces, model.task)
-            found[name] = sweep_split(model, split, thresholds, progress.say, least_seconds)
+            found[name] = sweep_split(
+                model, split, thresholds, progress.say, least_seconds, _MIN_PASSES
+            )
         return {"split": self.swept[0], "points": found.pop(self.swept[0]), "others": found}
 
     def _examples(

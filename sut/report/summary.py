@@ -46,7 +46,7 @@ def first_split(run: Run) -> dict[str, Any]:
 
 def task_scores(scores: Mapping[str, Any]) -> dict[str, Any]:
     """Among a split's scores, the task's own lie between these two."""
-    keys = list(scores)
+    keys = [key for key in scores if key != "seen_in_training"]
     return {key: scores[key] for key in keys[keys.index("examples") + 1 : keys.index("truncated")]}
 
 
@@ -81,7 +81,7 @@ def headline(run: Run) -> list[Headline]:
         Headline(
             score_text(run, metric, run["splits"][split][metric]),
             f"{score_title(run, metric)} on {split}",
-            run["splits"][split]["note"],
+            _caveats(run["splits"][split]),
         )
         for split in filter(None, [first, run["hardest"]])
     ]
@@ -91,6 +91,12 @@ def headline(run: Run) -> list[Headline]:
         note = f"on {first}, at threshold {run['threshold']:g}"
         figures.append(Headline(saved_by_halting(run), "MACs saved by halting", note))
     return figures
+
+
+def _caveats(split: Mapping[str, Any]) -> str:
+    seen = split.get("seen_in_training")
+    leak = seen and f"{seen:,} of {split['examples']:,} seen in training"
+    return ", ".join(filter(None, [split["note"], leak]))
 
 
 def effects(run: Run) -> list[str]:

@@ -1,7 +1,7 @@
 """The page's tables, as text."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sut.inference.sweep import Point
@@ -26,6 +26,7 @@ def scores(run: Run) -> Table:
         return [
             split_title(run, name),
             f"{count:,}" + f" of {split['size']:,}" * (count < split["size"]),
+            seen_in_training(split),
             *(score_text(run, key, split.get(key)) for key in keys),
             f"{split['mean_depth']:.2f}",
             si_count(split["macs"] / count),
@@ -33,20 +34,21 @@ def scores(run: Run) -> Table:
         ]
 
     titles = [score_title(run, key) for key in keys]
-    headings = ["split", "examples", *titles, "depth", "MACs each"]
+    headings = ["split", "examples", "seen in training", *titles, "depth", "MACs each"]
     headings += [f"published {model}" for model in models]
     return Table(headings, [row(*item) for item in splits.items()])
 
 
 def sweep(run: Run, points: Sequence[Point]) -> Table:
-    metric, savings = run["metric"], ("steps_skipped", "macs_saved", "time_saved")
+    metric, savings = run["metric"], ("steps_skipped", "macs_saved")
     rows = [
         [
             f"threshold {point['threshold']:g}",
             score_text(run, metric, point[metric]),
             f"{point['mean_depth']:.2f}",
             *(percent(point[key]) for key in savings),
-            f"{point['seconds']:.3f}",
+            _time_saved(point),
+            f"{point['seconds']:.2f}",
         ]
         for point in points
     ]
@@ -77,6 +79,18 @@ def settings(runs: Sequence[Run], only_differing: bool) -> Table:
     rows = [[key, *(text(run, key) for run in runs)] for key in keys]
     kept = [row for row in rows if len(set(row[1:])) > 1 or not only_differing]
     return Table(["key", *(run["name"] for run in runs)], kept)
+
+
+def seen_in_training(scores: Mapping[str, Any]) -> str:
+    count = scores.get("seen_in_training")
+    return "unknown" if count is None else f"{count:,}"
+
+
+def _time_saved(point: Point) -> str:
+    middle, extremes = percent(point["time_saved"]), point["time_saved_range"]
+    if point["threshold"] == 1:  # The others are measured against it.
+        return middle
+    return f"{middle} ({' to '.join(map(percent, extremes)) if extremes else 'timed once'})"
 
 
 def _as_published(run: Run, metric: str, score: float | None) -> str:

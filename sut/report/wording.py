@@ -32,6 +32,24 @@ _RULES = {
         "to 1. The token halts once that is less than 1 − threshold.",
     ),
 }
+# The paper's choice for each key, and words for any other.
+_CHOICES = {
+    "model.pair_encoder": ("joint", "a {} encoder"),
+    "model.attention.positions": ("relative", "{} positions"),
+    "model.attention.normaliser": ("softmax", "{} attention"),
+    "model.attention.router": ("mlp", "a {} attention router"),
+    "model.feed_forward.router": ("mlp", "a {} feed-forward router"),
+    "model.gate": ("none", "the {} gate"),
+    "model.injection": ("none", "input injection"),
+    "model.step_embedding": ("none", "a {} step embedding"),
+    "train.depth": ("fixed", "{} depths in training"),
+}
+_OWN_WORDS = {
+    ("model.attention.positions", "geometric"): "geometric attention",
+    ("model.attention.positions", "none"): "no relative positions",
+    ("model.gate", "copy-gate"): "a copy gate",
+}
+_EXTRA_LOSSES = {"crossed-pairs": "crossed pairs in training"}
 
 
 def rule_words(run: Run) -> RuleWords:
@@ -43,13 +61,28 @@ def rule_words(run: Run) -> RuleWords:
 
 
 def departures(run: Run) -> str:
-    """From the paper's model."""
+    """From the paper's model, and from what it is taught."""
     config = run["config"]
-    rule = config["model.halting_rule"]
+    rule, extra = config["model.halting_rule"], config["loss.extra"]
+    layers = (config[f"model.{key}"] for key in ("prelude", "coda"))
     found = {
         "a separate block for each step": not config["model.tied"],
         "no experts": not run["routers"],
         "no halting": not run["halting"],
         f"the {rule} halting rule": run["halting"] and rule != "stick-breaking",
+        "hints in training": config["loss.hint_weight"],
+        "no ACT loss": run["halting"] and not config["loss.act_weight"],
+        "no MIM loss": run["routers"] and not config["loss.mim_weight"],
+        **{_EXTRA_LOSSES.get(name, f"the {name} loss"): True for name in extra},
+        "blocks outside the loop": any(layers),
+        "several blocks in a step": config["model.group"] > 1,
+        "steps that grow with the length": config["model.log_steps"],
     }
-    return ", ".join(words for words, applies in found.items() if applies)
+    for key, (papers, words) in _CHOICES.items():
+        is_used = run["routers"] or not key.endswith(".router")
+        if config[key] != papers and is_used:
+            found[_OWN_WORDS.get((key, config[key])) or words.format(config[key])] = True
+    if config["model.attention.pattern"] != "dense":  # Its value may be a whole mask.
+        found["a sparse attention pattern"] = True
+    named = [words for words, applies in found.items() if applies]
+    return " and ".join(filter(None, [", ".join(named[:-1]), *named[-1:]]))

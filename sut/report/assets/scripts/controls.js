@@ -40,7 +40,7 @@ function render() {
   renderPicker();
   renderThreshold(run);
   renderFacts(run, example, outcome);
-  drawStacks(run, outcome.stacks);
+  drawStacks(run, example, outcome.stacks);
 }
 
 function renderPicker() {

@@ -5,19 +5,23 @@ const DARK = 0.55; // Text on a deeper shade is white.
 
 let chosen = null; // The cell that was tapped or reached by key: { drawn, place, step }.
 
-function drawStacks(run, stacks) {
-  choose(null);
-  byId("stacks").replaceChildren(...stacks.flatMap((stack) => drawStack(run, stack)));
+// The chosen cell stays for as long as its example does, though a decoder's answer may get shorter.
+function drawStacks(run, example, stacks) {
+  const all = stacks.map((stack, number) => ({ run, example, stack, number }));
+  byId("stacks").replaceChildren(...all.flatMap(drawStack));
   labelLines();
+  const drawn = chosen?.drawn.example === example && all[chosen.drawn.number];
+  choose(drawn ? { ...chosen, drawn, place: Math.min(chosen.place, drawn.stack.tokens.length - 1) } : null);
 }
 
-function drawStack(run, stack) {
+function drawStack(drawn) {
+  const { run, stack } = drawn;
   const { tokens, title, passage } = stack;
   const count = `${tokens.length} token${tokens.length === 1 ? "" : "s"}`;
   const summary = element("span", "note", `${count}, mean depth ${meanDepth([stack]).toFixed(2)}`);
   const map = element("div", "map", ...tokens.map((token) => drawColumn(token, run.steps)));
   map.classList.toggle("tall", run.steps > 8);
-  const drawn = { run, stack, map };
+  drawn.map = map;
   listen(map, drawn, `Halting map: ${title}`);
   const parts = [element("h3", "", title, summary), map];
   if (!passage) return parts;
@@ -60,11 +64,11 @@ function labelLines() {
 function listen(area, drawn, label) {
   Object.assign(area, { tabIndex: 0, role: "application", ariaLabel: `${label}. Use the arrow keys.` });
   const start = () => (chosen?.drawn === drawn ? chosen : { drawn, place: 0, step: 0 });
-  area.onfocus = () => area.matches(":focus-visible") && choose(start());
   const reveal = (cell) => {
     choose(cell);
     area.querySelector(".chosen")?.scrollIntoView({ block: "nearest" });
   };
+  area.onfocus = () => area.matches(":focus-visible") && reveal(start());
   area.onclick = ({ target }) => reveal(cellAt(target, area, drawn));
   area.onpointermove = ({ target }) => read(cellAt(target, area, drawn) ?? chosen);
   area.onpointerleave = () => read(chosen);
