@@ -4,7 +4,7 @@ from threading import Thread
 from unittest import mock
 
 import pytest
-from etils.epath.backend import fsspec_backend
+from etils.epath import backend, gpath
 from gcsfs.core import GCSFileSystem
 
 from sut.errors import ResourceError, UserError
@@ -22,11 +22,17 @@ URL = "gs://bucket/run"
 def no_real_bucket(monkeypatch, tmp_path):
     """In this file, every gs:// URL leads to the mock."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    # Etils' other route, through TensorFlow, would pass the mock by.
+    monkeypatch.setattr(backend, "tf_backend", None)
+    monkeypatch.setattr(gpath, "_is_zonal_gcs_bucket", pytest.fail, raising=False)
+    monkeypatch.delenv("EPATH_USE_TF", raising=False)
+    gpath._is_tf_installed.cache_clear()
+    gpath._is_tf_installed()  # As after any use of Orbax.
     with Bucket() as server:
         Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         client = GCSFileSystem("none", token="anon", endpoint_url=address, skip_instance_cache=True)
-        monkeypatch.setattr(fsspec_backend, "fs", lambda path: client)
+        monkeypatch.setattr(backend.fsspec_backend, "fs", lambda path: client)
         yield server
         server.shutdown()
 

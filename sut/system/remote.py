@@ -22,10 +22,12 @@ Details = dict[str, Any]  # Of a file or folder, as fsspec gives them.
 
 def remote_path(url: Location) -> Any:
     """`file://` treats a local folder as a bucket, with no lock and no renaming."""
-    os.environ.setdefault("EPATH_USE_TF", "0")  # Or it would import TensorFlow, if that is here.
     logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs a traceback for each retry.
     from etils import epath  # type: ignore[import-untyped]
 
+    # Or Etils would go through TensorFlow, if that is here. It may have made up its mind already.
+    os.environ.setdefault("EPATH_USE_TF", "0")
+    epath.gpath._is_tf_installed.cache_clear()
     path = epath.Path(os.fspath(url).removeprefix("file://"))
     with reaching(url):
         # gcsfs keeps a listing for ever, and reads an object only up to the size listed there.
