@@ -55,6 +55,7 @@ def thinned(split: Split, traces: Sequence[Trace], task: Task) -> Split:
         inputs=[split.inputs[place] for place in kept],
         references=[split.references[place] for place in kept],
         ids=[split.ids[place] for place in kept],
+        seen_in_training=task.seen_in_training([split.inputs[place] for place in kept]),
     )
 
 
