@@ -25,7 +25,7 @@ class Blocks(NamedTuple):
 
 
 class Tuning(NamedTuple):
-    """The defaults are the fastest that were tried on an H100."""
+    """The defaults were chosen by the registers that they spill, and not timed on a device."""
 
     product: Blocks = Blocks()
     activation: Blocks = Blocks(warps=8, registers=128)  # A product with an activation after it.
