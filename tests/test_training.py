@@ -1,5 +1,6 @@
 """Whole runs of a tiny model, in this process."""
 
+import itertools
 import json
 import shutil
 
@@ -98,8 +99,9 @@ def test_a_different_run_is_refused_and_nothing_is_lost(run, refused, setting, m
 
 
 def test_different_data_is_refused(run, refused, tmp_path):
+    pairs = list(itertools.permutations("abcdef", 2))  # Thirty, so every tenth is never trained on.
     for name in (f"{part}{n}" for part in ("train", "test") for n in range(13)):
-        (tmp_path / name).write_text("#\ta\tb\n" * 5)
+        (tmp_path / name).write_text("".join(f"#\t{x}\t{y}\n" for x, y in pairs))
     assert "different data" in refused("train", TINY, f"data.path={tmp_path}", "--out", run)
 
 
