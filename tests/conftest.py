@@ -29,6 +29,7 @@ with suppress(ModuleNotFoundError):  # test_reference.py must run with pytest al
 
 
 TRAINED_MODELS = {"finished_run", "trained"}  # A test with such a fixture is slow.
+LONGEST_FILES = {f"test_{name}.py" for name in ("hosts", "report_page", "guides", "examples")}
 
 
 class Result(NamedTuple):
@@ -112,7 +113,13 @@ def no_real_bucket(monkeypatch):
     monkeypatch.setattr(remote, "remote_path", local_only)
 
 
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # Or xdist sorts the files by their number of tests.
+
+
 def pytest_collection_modifyitems(items):
+    # The longest files start first, so that no worker is left with one of them at the end.
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
     for item in items:
         if TRAINED_MODELS & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
