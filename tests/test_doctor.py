@@ -115,7 +115,7 @@ def accelerator(monkeypatch):
         monkeypatch.setattr(kernels, "failed", set())
         monkeypatch.setattr(fallback, "_passed", set())
         monkeypatch.setattr(fallback, "on_accelerator", lambda: True)
-        monkeypatch.setattr(fallback, "_used", lambda _: ["feed_forward"])
+        monkeypatch.setattr(fallback, "_used", lambda _: {comparing.SHAPE: ["feed_forward"]})
         for module in (kernels, partitioner):
             monkeypatch.setattr(module, "select_kernels", select)
 
@@ -147,6 +147,20 @@ def test_a_wrong_gradient_matters_only_to_training(accelerator):
     for training in (False, True):
         fallback.check_kernels(small_config(kernels="gpu"), training=training)
         assert kernels.failed == ({"gpu"} if training else set())
+
+
+@pytest.mark.slow
+def test_attention_is_checked_on_long_rows_too(accelerator, monkeypatch):
+    class WrongOnLongRows(Reference):
+        def attend(self, queries, *_, **__):
+            return queries if queries.shape[1] > 1024 else None
+
+    used = fallback._used
+    accelerator(WrongOnLongRows)
+    monkeypatch.setattr(fallback, "_used", used)
+    config = small_config(kernels="gpu", layout="classifier", halting=False)
+    fallback.check_kernels(config, training=False)
+    assert kernels.failed == {"gpu"}
 
 
 def test_a_fault_that_plain_xla_has_too_is_not_blamed_on_the_kernels(accelerator, capsys):

@@ -1,16 +1,19 @@
 """Going on with plain XLA where an accelerator's kernels cannot compile or give wrong numbers."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import jax
 
 from sut import kernels
 from sut.config import ModelConfig
-from sut.doctor.comparing import examine
+from sut.doctor.comparing import SHAPE, examine
 from sut.errors import UserError, first_line
 from sut.parallel import hosts
 from sut.system.printable import warn
+
+LONG_SHAPE = (2, 1100)  # Past 1,024 tokens, attention takes other routes.
 
 T = TypeVar("T")
 _passed: set[ModelConfig] = set()
@@ -22,7 +25,9 @@ def check_kernels(config: ModelConfig, *, training: bool) -> None:
     config = config.model_copy(update={"kernels": name})
     if not _has_own_kernels(name) or config in _passed:
         return
-    findings = examine(config, kernels.select_kernels(name), _used(config), gradients=training)
+    as_run = config if training else config.model_copy(update={"dropout": 0.0})
+    check = partial(examine, as_run, kernels.select_kernels(name), gradients=training)
+    findings = [x for shape, names in _used(config).items() for x in check(names, shape)]
     problems = [f"{finding.check}: {finding.problem}" for finding in findings if finding.problem]
     if hosts.any_host(bool(problems)):
         _give_up(name)
@@ -59,13 +64,15 @@ def _has_own_kernels(name: str) -> bool:
     return on_accelerator() and name not in kernels.PLAIN_XLA
 
 
-def _used(config: ModelConfig) -> list[str]:
+def _used(config: ModelConfig) -> dict[tuple[int, int], list[str]]:
+    """The checks to run at each shape."""
     optional = {
         "cross_attention": config.layout == "encoder-decoder",
         "halting": config.halting,
         "decoding": "decoder" in config.stacks,
     }
-    return ["feed_forward", "self_attention", *(name for name, used in optional.items() if used)]
+    names = ["feed_forward", "self_attention", *(name for name, used in optional.items() if used)]
+    return {SHAPE: names, LONG_SHAPE: ["self_attention"]}
 
 
 def _give_up(name: str) -> None:
