@@ -61,7 +61,7 @@ class Exchange(Live):
     def map_and_sum(self, function: Callable[..., tuple[Any, Any]], *inputs: PyTree) -> Any:
         return self.local.map_and_sum(function, *inputs)
 
-    def cross_entropy(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def cross_entropy(self, *arguments: Any) -> Any:
         return self.local.cross_entropy(*arguments)
 
     def attend(self, queries: Array, attended: Attended, **options: Any) -> Array | None:
