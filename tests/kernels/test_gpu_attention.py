@@ -7,7 +7,7 @@ import pytest
 
 from sut.kernels.interface import Attended, keep_rows
 from sut.model.dropout import dropout
-from tests.test_kernels import BACK_ENDS, assert_same
+from tests.kernels.test_kernels import BACK_ENDS, assert_same
 
 K, HEADS, HEAD_DIM, RATE = 2, 2, 6, 0.25
 

@@ -15,7 +15,7 @@ from sut.system.text import stream_lines
 from sut.tasks.logic.formulas import LABELS
 from tests.support import TINY
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def test_help_does_not_import_jax():

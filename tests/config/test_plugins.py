@@ -13,7 +13,7 @@ from sut.config.files import dump_config, load_config
 from sut.parts import HaltingRule, Section, TopKRouter, register
 from tests.support import TINY, read_metrics
 
-OWN_PARTS = Path(__file__).with_name("own_parts.py")
+OWN_PARTS = Path(__file__).parents[1] / "own_parts.py"
 CHOICES = [
     "model.norm_type=whitened",
     "model.feed_forward.activation=leaky",

@@ -23,8 +23,8 @@ from sut.kernels.reference import Reference
 from sut.model import HaltingLoop, VocabSpec
 from sut.model.activations import gelu
 from sut.model.weights import abstract_model
+from tests.kernels.test_kernels import BACK_ENDS, SMALL_BLOCKS, assert_same, random_case
 from tests.support import random_ids, randomised, small_config, small_model
-from tests.test_kernels import BACK_ENDS, SMALL_BLOCKS, assert_same, random_case
 
 GPU = BACK_ENDS["gpu"]
 # No size is a power of two, and the keys take two blocks.

@@ -12,8 +12,8 @@ from sut.kernels.interface import Attended, keep_rows
 from sut.kernels.native import Native, plain_attention
 from sut.kernels.reference import Reference
 from sut.kernels.tiled import Tiled, TileSizes
-from tests.test_native import built  # noqa: F401
-from tests.test_native_kernels import assert_close, loop_inputs, looped, normal, seeds, some
+from tests.kernels.test_native import built  # noqa: F401
+from tests.kernels.test_native_kernels import assert_close, loop_inputs, looped, normal, seeds, some
 
 pytestmark = pytest.mark.usefixtures("built")
 

@@ -13,7 +13,7 @@ from sut.data.provenance import PROVENANCE_FILES
 from sut.storage.checkpoints import Checkpoints
 from sut.storage.stored_task import inherit_task
 from sut.tasks import make_task
-from tests.test_held_out import reopened, stored
+from tests.data.test_held_out import reopened, stored
 
 
 def lines(count=300, length=30, seed=0):

@@ -16,7 +16,7 @@ import sut
 from sut.cli import main
 from tests.support import number_pairs, read_metrics, write_parallel
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 SMALL = shlex.split(
     "model.width=32 model.steps=1 model.kernels=reference model.dropout=0 train.buckets=1 "
     "model.attention.experts=1 model.attention.top_k=1 model.attention.head_dim=8 "

@@ -6,8 +6,8 @@ import optax
 import pytest
 
 from sut.training import output_loss as chunked
+from tests.kernels.test_kernels import BACK_ENDS, assert_same
 from tests.support import VOCAB, random_ids, small_model
-from tests.test_kernels import BACK_ENDS, assert_same
 
 
 @pytest.mark.parametrize("name", sorted({"reference", "gpu", "native"} & set(BACK_ENDS)))

@@ -81,7 +81,7 @@ def test_other_weights_to_start_from_give_another_run(tmp_path):
 
 
 def test_an_edited_plugin_gives_another_run(tmp_path, own_registry):
-    source, found = Path(__file__).with_name("own_parts.py").read_text(), set()
+    source, found = (Path(__file__).parents[1] / "own_parts.py").read_text(), set()
     for text in (source, source.replace("jnp.tanh", "jnp.sin"), source):
         (tmp_path / "mine.py").write_text(text)
         load_plugin(str(tmp_path / "mine.py"))
@@ -93,7 +93,7 @@ def test_an_edited_plugin_gives_another_run(tmp_path, own_registry):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_workers_save_and_end_with_their_study(tmp_path, monkeypatch, number):
     (tmp_path / "study.py").write_text(STUDY)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     study = subprocess.Popen([sys.executable, "study.py"], cwd=tmp_path, stdout=subprocess.PIPE)
     while len(list(tmp_path.glob("*.begun"))) < 2 and study.poll() is None:
         time.sleep(0.05)

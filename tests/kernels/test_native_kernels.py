@@ -23,7 +23,7 @@ from sut.model.attention.geometric import nearest_match
 from sut.model.dropout import dropout
 from sut.model.halting.loop import HaltingLoop
 from sut.model.halting.rules import StickBreaking
-from tests.test_native import built  # noqa: F401
+from tests.kernels.test_native import built  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("built")
 

@@ -6,8 +6,8 @@ import pytest
 
 from sut.kernels import Experts, ExpertWeights, Pairs
 from sut.model.weights import abstract_model
+from tests.kernels.test_kernels import BACK_ENDS
 from tests.support import VOCAB, small_config
-from tests.test_kernels import BACK_ENDS
 
 
 @pytest.mark.parametrize("name", BACK_ENDS)

@@ -19,7 +19,7 @@ def test_each_preset_loads_and_survives_being_stored(name, tmp_path):
 
 
 def test_the_docs_give_every_key_with_its_default():
-    page = (Path(__file__).parent.parent / "docs/configuration.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `([\w.-]+)` \| `(.+?)` \|", page, re.MULTILINE)
     with_settings = [
         "model.halting_rule=ponder model.attention.positions=rotary data.task=scan",

@@ -12,7 +12,7 @@ from sut.config import ModelConfig
 from sut.kernels import resolve_kernels
 from sut.model import Stack
 
-CASES = sorted((Path(__file__).parent / "reference").glob("*.npz"))
+CASES = sorted((Path(__file__).parents[1] / "reference").glob("*.npz"))
 
 
 def assert_close(actual, expected, name):

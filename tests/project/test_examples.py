@@ -10,7 +10,7 @@ import sut
 import sut.parts
 from tests.support import read_metrics
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.usefixtures("own_registry")
 
 
