@@ -15,7 +15,6 @@ from pydantic import (
     model_validator,
 )
 
-from sut import aliases
 from sut.config.choices import Chooses, Choosing
 from sut.config.masks import own_masks, read_pattern
 from sut.config.section import AbsolutePath, DataPath, Section, located
@@ -126,7 +125,6 @@ class FeedForwardConfig(ExpertsConfig):
     activation: Annotated[str, Chooses("activation")] = "gelu"
 
 
-@aliases.add_to_class
 class ModelConfig(Choosing):
     layout: Literal["encoder-decoder", "classifier", "tagger", "decoder"] = "encoder-decoder"
     causal: bool = False

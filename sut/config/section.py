@@ -1,12 +1,10 @@
 """What every section of a config shares."""
 
 import os
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
-from sut import aliases
 from sut.system.files import is_remote
 
 
@@ -32,13 +30,3 @@ class Section(BaseModel):
     def __hash__(self) -> int:
         # JAX hashes the settings of a module that it is given, and they may hold lists.
         return hash(type(self))
-
-    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        return super().model_copy(
-            update=aliases.renamed_fields(type(self), dict(update or {})), deep=deep
-        )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _renamed(cls, values: Any) -> Any:
-        return aliases.renamed_fields(cls, values) if isinstance(values, dict) else values

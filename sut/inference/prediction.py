@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sut import aliases
 from sut.config import Config
 from sut.inference.predictor import Answers
 from sut.model import PADDING
@@ -16,7 +15,6 @@ class Hypothesis(NamedTuple):
     log_probability: float
 
 
-@aliases.unpacks_to(4)
 class Prediction(NamedTuple):
     output: str
     tokens: list[str]  # Of the input, as the model saw it.

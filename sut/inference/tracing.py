@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from sut import aliases
 from sut.config import Config
 from sut.data.examples import Examples, Indices
 from sut.inference.programs import Programs
@@ -23,7 +22,6 @@ from sut.tasks import Task
 NO_EXPERT = -1
 
 
-@aliases.unpacks_to(5)
 class StackTrace(NamedTuple):
     tokens: list[str]  # After an encoder, a decoder's positions go by the token that each wrote.
     depths: Int[np.ndarray, " length"]
@@ -182,7 +180,7 @@ def _layer(router: str) -> int | None:
     The prelude and the coda, which every token passes once, are shown at the first step.
     """
     block = router.rpartition("/")[0]
-    if block.startswith(("opening", "closing")):
+    if block.startswith(("prelude", "coda")):
         return 0
     return int(block) if block.isdecimal() else None
 
@@ -190,5 +188,5 @@ def _layer(router: str) -> int | None:
 @cache
 def _order_of_running(router: str) -> tuple[bool, bool, int, bool, bool]:
     number = int(re.sub(r"\D", "", router) or 0)
-    closes, opens = router.startswith("closing"), router.startswith("opening")
+    closes, opens = router.startswith("coda"), router.startswith("prelude")
     return closes, not opens, number, router.endswith("feed_forward"), "cross" in router

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from sut import aliases
 from sut.config import Config, DecodeConfig
 from sut.config.files import Overrides, load_config
 from sut.data.corpus import read_aligned
@@ -47,7 +46,6 @@ class Evaluation(NamedTuple):
     outputs: list[str]
 
 
-@aliases.unpacks_to(5)
 class Split(NamedTuple):
     """The examples taken from a held-out split, read and encoded once."""
 
@@ -66,11 +64,10 @@ def check_threshold(threshold: float) -> float:
     return float(threshold)
 
 
-@aliases.add_to_class
 class TrainedModel:
     def __init__(self, config: Config, task: Task, weights: Weights, updates: list[int]) -> None:
         self.config = config
-        self.task = task = aliases.complete_task(task, Task)
+        self.task = task
         self.partitioner = Partitioner(config)
         self.weights = jax.device_put(weights, self.partitioner.shardings(weights))
         self.updates = updates  # Of the checkpoints whose mean the weights are.

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from sut import aliases
 from sut.kernels.cross_entropy import summed_scores
 from sut.kernels.hashing import Seeds
 from sut.kernels.remat import Step
@@ -105,9 +104,6 @@ class Live(ABC):
 
     def __init__(self, mask: Bool[Array, "batch length"]) -> None:
         self.mask = mask
-
-    def __init_subclass__(cls) -> None:
-        aliases.complete_back_end(cls)
 
     @abstractmethod
     def run_rows(self, function: Callable[..., Any], *inputs: PyTree) -> Any:

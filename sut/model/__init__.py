@@ -1,6 +1,5 @@
 """The paper, one idea to a file. These are plain Flax NNX modules that need nothing else here."""
 
-from sut import aliases
 from sut.model.attention.key_values import KeyValues
 from sut.model.attention.layer import Attention
 from sut.model.block import Block
@@ -31,4 +30,3 @@ __all__ = [
     "Usage",
     "VocabSpec",
 ]
-aliases.add_to_package(__name__)

@@ -7,7 +7,6 @@ from typing import Any
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from sut import aliases
 from sut.config import ModelConfig
 from sut.kernels import Live
 from sut.kernels.hashing import Seeds
@@ -67,7 +66,6 @@ class Residual(nnx.Module):
         return self.norm.checked("__call__", self.norm(h), h)
 
 
-@aliases.add_to_class
 class Block(nnx.Module):
     def __init__(
         self, config: ModelConfig, *, causal: bool = False, cross: bool = False, rngs: nnx.Rngs

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from sut import aliases
 from sut.config import ModelConfig
 from sut.kernels import Kernels, select_kernels
 from sut.kernels.interface import keep_rows
@@ -43,7 +42,6 @@ class Exits(NamedTuple):
     probability: Float[Array, "steps batch length"]
 
 
-@aliases.unpacks_to(6)
 class StackOutput(NamedTuple):
     states: States
     mask: Bool[Array, "batch length"]
@@ -60,8 +58,7 @@ class StackOutput(NamedTuple):
 class Stack(nnx.Module):
     """`causal` hides later tokens. `cross` adds attention to the output of another stack.
 
-    In an untied stack, `blocks` has one block for each step, and they run in a row. Stored weights
-    call the prelude `opening` and the coda `closing`.
+    In an untied stack, `blocks` has one block for each step, and they run in a row.
     """
 
     def __init__(
@@ -75,7 +72,7 @@ class Stack(nnx.Module):
         self.blocks = blocks(config.group if config.tied else config.steps)
         self.loop = HaltingLoop.of(config, rngs)
         self.final_norm = make_norm(config, rngs) if config.norm == "pre" else None
-        self.opening, self.closing = blocks(config.prelude), blocks(config.coda)
+        self.prelude, self.coda = blocks(config.prelude), blocks(config.coda)
         self.injection = Injection.chosen(config, "injection", rngs)
         self.step_embedding = StepEmbedding.chosen(config, "step_embedding", rngs)
 
@@ -138,7 +135,7 @@ class Stack(nnx.Module):
         if not self.config.tied:
             return named("", self.blocks), {}, {}
         group = named("group", self.blocks) if len(self.blocks) > 1 else {"": self.blocks[0]}
-        return named("opening", self.opening), group, named("closing", self.closing)
+        return named("prelude", self.prelude), group, named("coda", self.coda)
 
     def project_source_kv(
         self, source: StackOutput | None, kernels: Kernels

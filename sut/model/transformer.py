@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from sut import aliases
 from sut.config import ModelConfig
 from sut.kernels import Kernels, Live, select_kernels
 from sut.kernels.interface import keep_rows
@@ -36,7 +35,6 @@ class VocabSpec(NamedTuple):
     end: int | None = None  # Closes an answer. Without it, an answer takes one pass.
 
 
-@aliases.unpacks_to(2)
 class ModelOutput(NamedTuple):
     logits: Float[Array, "batch targets choices"]  # A classifier has one target.
     stacks: dict[str, StackOutput]  # "encoder", "decoder" or both.

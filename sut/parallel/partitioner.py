@@ -9,7 +9,6 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree, Shaped
 
-from sut import aliases
 from sut.config import Config
 from sut.kernels import FALLBACK, FASTEST, Kernels, resolve_kernels, select_kernels, why_unavailable
 from sut.kernels.exchange import Exchange
@@ -61,8 +60,7 @@ class Partitioner:
 
         def spec(path: tuple[Any, ...], x: jax.ShapeDtypeStruct) -> PartitionSpec:
             name = str(getattr(path[-1], "key", ""))
-            declared = [MESH_AXES.get(axis or "") for axis in self._logical_axes.get(name, ())]
-            axes = aliases.sharding_rule(name, x.ndim, name in self._logical_axes) or declared
+            axes = [MESH_AXES.get(axis or "") for axis in self._logical_axes.get(name, ())]
             if len(axes) != x.ndim:
                 return EVERYWHERE
             return PartitionSpec(*map(self._if_even, axes, x.shape))

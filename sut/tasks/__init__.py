@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from sut import aliases
 from sut.config import Config
 from sut.errors import UserError, quote
 from sut.tasks.interface import Task
@@ -13,7 +12,7 @@ __all__ = ["Task", "choose_splits", "make_task"]
 
 def make_task(config: Config, stored: Path | None = None) -> Task:
     """`stored` is a folder that `Task.store` wrote to. Without it, the task starts afresh."""
-    return aliases.complete_task(config.data.part("task").build(config, stored), Task)
+    return config.data.part("task").build(config, stored)
 
 
 def choose_splits(task: Task, names: Sequence[str]) -> Sequence[str]:

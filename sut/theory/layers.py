@@ -88,16 +88,16 @@ class Layer(NamedTuple):
 class LoopedTransformer(NamedTuple):
     """An `(s, r, t)` model."""
 
-    opening: Sequence[Layer]
+    prelude: Sequence[Layer]
     looped: Sequence[Layer]
-    closing: Sequence[Layer]
+    coda: Sequence[Layer]
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self))
 
     def __call__(self, x: States, rounds: int) -> States:
-        for layer in [*self.opening, *(list(self.looped) * rounds), *self.closing]:
+        for layer in [*self.prelude, *(list(self.looped) * rounds), *self.coda]:
             x = layer(x)
         return x
 

@@ -43,7 +43,7 @@ def _fetch(row: str, column: str, prefer: np.ndarray, value: str, out: str) -> H
 
 TRANSFORMER = LoopedTransformer(
     # Every node reaches itself.
-    opening=[
+    prelude=[
         Layer(units=[is_zero(s["i"] - s["j"], s["one"], s["found"])]),
         Layer(units=[Units(s["found"] - s["reached"], s["reached"]), clear(s["found"])]),
     ],
@@ -68,7 +68,7 @@ TRANSFORMER = LoopedTransformer(
             ],
         ),
     ],
-    closing=[Layer([_fetch("i", "j", s["entry"], "reached", "found")])],
+    coda=[Layer([_fetch("i", "j", s["entry"], "reached", "found")])],
 )
 
 

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from sut import aliases
 from sut.config import LossConfig
 from sut.errors import UserError
 from sut.kernels.cross_entropy import token_losses
@@ -137,7 +136,6 @@ def switch(usage: Usage) -> Scalar:
     return len(share) * (share * _mean_by_expert(usage.probability, usage)).sum()
 
 
-@aliases.with_hints_argument
 def total_loss(
     output: ModelOutput, target: Int[Array, "batch length"], config: LossConfig, update: Update
 ) -> tuple[Scalar, dict[str, Scalar]]:

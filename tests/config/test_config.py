@@ -89,7 +89,7 @@ def test_overrides_beat_a_file_which_beats_what_it_extends(tmp_path):
         ("eval.average=2", "more than the 1 best checkpoints"),
         ("model.steps", "Write it as KEY=VALUE"),
         (f"model.width={10**20}", "model.width cannot be '100000000000000000000'. The most is"),
-        ("model.opening=1000000", "The most is 1,024"),
+        ("model.prelude=1000000", "The most is 1,024"),
         ("decode.length_ratio=1e300", "The most is"),
     ],
 )

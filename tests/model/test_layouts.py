@@ -1,4 +1,4 @@
-"""Opening, grouped and closing blocks, logarithmic step counts, and the lone decoder."""
+"""Opening, grouped and coda blocks, logarithmic step counts, and the lone decoder."""
 
 import jax
 import numpy as np
@@ -24,8 +24,8 @@ run = jax.jit(lambda model, *ids: model(*ids))
 def test_a_looped_group_equals_its_blocks_laid_out_in_a_row():
     settings = {**DENSE, "layout": "tagger", "halting": False}
     settings["attention"] = {**DENSE["attention"], "pattern": "strided", "pattern_width": 3}
-    looped = small_model(**settings, opening=1, group=2, steps=2, closing=1)
-    order = ["opening.0", *["blocks.0", "blocks.1"] * 2, "closing.0"]
+    looped = small_model(**settings, prelude=1, group=2, steps=2, coda=1)
+    order = ["prelude.0", *["blocks.0", "blocks.1"] * 2, "coda.0"]
     row = abstract_model(small_config(**settings, tied=False, steps=6), VOCAB)
 
     def origin(name):
@@ -47,7 +47,7 @@ def test_a_looped_group_equals_its_blocks_laid_out_in_a_row():
 def test_the_step_count_follows_each_sequences_own_length():
     lengths = np.arange(1, 5000)
     assert (log_steps(lengths, 11) == np.ceil(np.log2(lengths)).clip(1, 11)).all()
-    settings = {**DENSE, "layout": "classifier", "log_steps": True, "threshold": 1, "closing": 1}
+    settings = {**DENSE, "layout": "classifier", "log_steps": True, "threshold": 1, "coda": 1}
     settings["attention"] = {**DENSE["attention"], "pattern": "strided", "pattern_width": 2}
     model = small_model(**settings)
     ids = random_ids([1, 2, 3, 4, 5, 9, 20], 20)
@@ -63,7 +63,7 @@ def test_the_step_count_follows_each_sequences_own_length():
     ("attention", "changes"),
     [
         ({"pattern": "star", "normaliser": "sparsemax"}, {"layout": "decoder", "log_steps": True}),
-        ({"pattern": "fixed"}, {"opening": 1, "group": 2, "closing": 1, "steps": 3}),
+        ({"pattern": "fixed"}, {"prelude": 1, "group": 2, "coda": 1, "steps": 3}),
     ],
 )
 def test_cached_search_scores_its_answer_as_teacher_forcing_does(attention, changes):

@@ -144,7 +144,7 @@ def test_weights_and_biases_learns_how_training_ended(tmp_path, wandb):
 def test_presets_and_config_need_no_jax():
     script = (
         "import sys; from sut.cli import main; main(['presets']); main(['config', 'lookup']); "
-        "main(['config', 'text-small', 'model.opening=2']); sys.exit('jax' in sys.modules)"
+        "main(['config', 'text-small', 'model.prelude=2']); sys.exit('jax' in sys.modules)"
     )
     shown = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True

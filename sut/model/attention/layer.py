@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from sut import aliases
 from sut.config import AttentionConfig
 from sut.kernels import Live
 from sut.model.attention.dot_product import DotProduct
@@ -19,7 +18,6 @@ from sut.model.parameters import linear
 from sut.model.router import Routing, make_router
 
 
-@aliases.add_to_class
 class Attention(nnx.Module):
     """Cross-attention (`relative=False`) has no positions and no pattern."""
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from sut import aliases
 from sut.config import ModelConfig
 from sut.kernels import Kernels, Live, select_kernels
 from sut.kernels.remat import repeat
@@ -32,7 +31,6 @@ StepFunction = Callable[[Step, Any], tuple[Float[Array, "batch length width"], A
 _Loop = tuple[Bool[Array, "batch length"], tuple[Halting, PyTree]]  # First, who was live last.
 
 
-@aliases.unpacks_to(4)
 class Looped(NamedTuple):
     output: Float[Array, "batch length width"]
     remaining: Float[Array, "steps batch length"]  # At the start of each step; 0 where not live.

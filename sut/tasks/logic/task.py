@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from sut import aliases
 from sut.config import Config, DataConfig
 from sut.data.batching import Batch
 from sut.data.examples import Examples, Sequences
@@ -31,7 +30,7 @@ from sut.tasks.logic.formulas import (
     split_fields,
     to_prefix,
 )
-from sut.tasks.logic.hints import HINT_BITS, HintLoss, truth_tables
+from sut.tasks.logic.hints import HINT_BITS, HintLoss
 from sut.tasks.logic.sources import (
     MOST_OPERATORS,
     MOST_TRAINING_OPERATORS,
@@ -65,9 +64,7 @@ class LogicTask(Task):
     settled_keys = ("split", "notation")
     split_names = ("A", "B", "C")
     has_separator = has_hints = True
-    symbols = aliases.with_hints(
-        VocabSpec(len(TOKENS), IDS["<start>"], IDS["<sep>"], classes=len(LABELS)), truth_tables
-    )
+    symbols = VocabSpec(len(TOKENS), IDS["<start>"], IDS["<sep>"], classes=len(LABELS))
 
     @classmethod
     def check(cls, config: Config) -> None:
