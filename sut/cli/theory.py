@@ -26,8 +26,8 @@ from sut.tasks.synthetic.connectivity import parse_question
 from sut.tasks.synthetic.task import look_up, words
 from sut.theory import patterns, reachability
 from sut.theory.arpa import read_arpa
-from sut.theory.drawing import masks_as_text, plot_masks
 from sut.theory.layers import rounds_for
+from sut.theory.mask_plots import masks_as_text, plot_masks
 from sut.theory.ngram import THEOREMS, NGramTransformer
 from sut.theory.ngram_model import NGramModel, estimate
 from sut.theory.regular import Recogniser
@@ -99,7 +99,7 @@ def graph(arguments: Namespace) -> None:
     def answer(line: str) -> dict[str, Any]:
         if not line.strip():
             return {}
-        start, goal, edges = parse_question(line, reachability.MOST_NODES)
+        start, goal, edges = parse_question(line, reachability.MAX_NODES)
         nodes = 1 + max(start, goal, *map(max, edges))
         matrix = np.zeros((nodes, nodes), bool)
         matrix[tuple(np.array(edges, int).reshape(-1, 2).T)] = True

@@ -1,1 +1,1 @@
-"""Hand-set constructions and checkers. `docs/` has a page for each result."""
+"""Hand-set constructions and checkers. `docs/theory.md` describes them."""

@@ -23,7 +23,7 @@ class _Entry(NamedTuple):
 
 
 def read_arpa(path: Path) -> tuple[NGramModel, float]:
-    """The model with each distribution rescaled to sum to 1, and the most that one was off."""
+    """The model with each distribution rescaled to sum to 1, and the largest error of a sum."""
     sections = _read_sections(path)
     words = (entry.words[0] for entry in sections[0])
     symbols = list(dict.fromkeys(word for word in words if word not in (START, END)))
@@ -35,11 +35,11 @@ def read_arpa(path: Path) -> tuple[NGramModel, float]:
         for line, gram, probability, weight in entries:
             for word in (word for word in gram if word not in ids):
                 raise LineError(str(path), line, f"{quote(word)} is not among the 1-grams. Add it.")
-            place = tuple(ids[word] for word in gram)
+            index = tuple(ids[word] for word in gram)
             if gram[-1] != START and END not in gram[:-1]:
-                table[place] = probability
+                table[index] = probability
             if END not in gram:
-                back_off[place] = weight
+                back_off[index] = weight
     totals = table.sum(-1, keepdims=True)
     if not totals.all():
         raise UserError(f"{path} gives some history no outcome at all. Check its back-off weights.")

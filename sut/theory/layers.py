@@ -15,7 +15,7 @@ from sut.model.attention.normalisers import hardmax
 States = Float[np.ndarray, "tokens width"]
 # Linear functions of a token's state, one to a row. Row `c` of the identity reads channel `c`.
 Forms = Float[np.ndarray, "forms width"]
-_NUMBERS_AT_ONCE = 2**22
+_MAX_CHUNK_ELEMENTS = 2**22
 
 
 class Stream:
@@ -24,21 +24,21 @@ class Stream:
     def __init__(self, **sizes: int) -> None:
         ends = np.cumsum(list(sizes.values()))
         self.width = int(ends[-1])
-        self.places = {n: slice(end - sizes[n], end) for n, end in zip(sizes, ends, strict=True)}
+        self.slices = {n: slice(end - sizes[n], end) for n, end in zip(sizes, ends, strict=True)}
 
     def __getitem__(self, name: str) -> Forms:
-        place = self.places[name]
-        return np.eye(place.stop - place.start, self.width, place.start)
+        channels = self.slices[name]
+        return np.eye(channels.stop - channels.start, self.width, channels.start)
 
     def states(self, tokens: int, **values: np.ndarray | float) -> States:
-        """Zero in the other channels."""
+        """States with these values in the named channels, and zero in the others."""
         x = np.zeros((tokens, self.width))
         for name, value in values.items():
-            x[:, self.places[name]] = np.reshape(value, (tokens if np.ndim(value) else 1, -1))
+            x[:, self.slices[name]] = np.reshape(value, (tokens if np.ndim(value) else 1, -1))
         return x
 
     def read(self, x: States, name: str) -> Float[np.ndarray, "tokens channels"]:
-        return x[:, self.places[name]]
+        return x[:, self.slices[name]]
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ class Head:
     value: Forms
     out: Forms  # Where each value is added.
     causal: bool = False
-    score: Callable[[np.ndarray], np.ndarray] = np.positive  # Of the product of query and key.
+    score: Callable[[np.ndarray], np.ndarray] = np.positive  # Applied to query · key.
     normaliser: Callable[[np.ndarray], np.ndarray] = hardmax
 
     def __call__(self, x: States) -> States:
         queries, keys, values = (x @ forms.T for forms in (self.query, self.key, self.value))
         attended = []
-        for rows in _in_parts(len(x), len(x)):
+        for rows in _chunks(len(x), len(x)):
             seen = np.arange(rows[-1] + 1 if self.causal else len(x))
             scores = self.score(queries[rows] @ keys[: len(seen)].T)
             if self.causal:
@@ -70,8 +70,8 @@ class Units(NamedTuple):
     down: Forms
 
     def __call__(self, x: States) -> States:
-        parts = (x[rows] @ self.up.T for rows in _in_parts(len(x), len(self.up)))
-        return np.concatenate([np.maximum(hidden, 0) @ self.down for hidden in parts])
+        chunks = (x[rows] @ self.up.T for rows in _chunks(len(x), len(self.up)))
+        return np.concatenate([np.maximum(hidden, 0) @ self.down for hidden in chunks])
 
 
 class Layer(NamedTuple):
@@ -86,7 +86,7 @@ class Layer(NamedTuple):
 
 
 class LoopedTransformer(NamedTuple):
-    """An `(s, r, t)` model."""
+    """An `(s, r, t)` model: `s` layers, a loop over `r` layers, and `t` more."""
 
     prelude: Sequence[Layer]
     looped: Sequence[Layer]
@@ -108,7 +108,7 @@ def rounds_for(size: int) -> int:
 
 
 def clear(channels: Forms) -> Units:
-    """Sets channels to zero. None may be negative."""
+    """Sets channels to zero. Their values must not be negative."""
     return Units(channels, -channels)
 
 
@@ -117,6 +117,6 @@ def is_zero(forms: Forms, one: Forms, out: Forms) -> Units:
     return Units(np.vstack([forms + one, forms, forms - one]), np.vstack([out, -2 * out, out]))
 
 
-def _in_parts(rows: int, numbers_each: int) -> Iterator[Int[np.ndarray, " rows"]]:
-    size = max(1, _NUMBERS_AT_ONCE // max(numbers_each, 1))
+def _chunks(rows: int, row_size: int) -> Iterator[Int[np.ndarray, " rows"]]:
+    size = max(1, _MAX_CHUNK_ELEMENTS // max(row_size, 1))
     return (np.arange(start, min(start + size, rows)) for start in range(0, rows, size))

@@ -17,13 +17,12 @@ from sut.theory.layers import Forms, Head, Layer, States, Stream, Units
 from sut.theory.ngram_model import NGramModel, check_size
 
 LOG_OF_ZERO = -100.0
-Places = Int[np.ndarray, " tokens"]  # From 1.
+Positions = Int[np.ndarray, " tokens"]  # Counted from 1.
 
 
 class NGramTransformer(ABC):
-    # In tokens, start symbols included.
-    MOST_TOKENS: ClassVar[int] = 50_000
-    LIMITED_BY: ClassVar[str] = "float64 cannot tell neighbouring positions apart much further"
+    MAX_TOKENS: ClassVar[int] = 50_000  # Start symbols count too.
+    LIMIT_REASON: ClassVar[str] = "float64 cannot tell neighbouring positions apart much further"
 
     def __init__(self, model: NGramModel) -> None:
         check_size(len(model.symbols), model.order)
@@ -31,7 +30,7 @@ class NGramTransformer(ABC):
         self.stream = Stream(
             one=1, position=2 * self.slots, symbol=size, slots=self.slots * size, mix=size, out=size
         )
-        # Slot `h` is for the symbol `h` places back.
+        # Slot `h` is for the symbol `h` positions back.
         self.slot = self.stream["slots"].reshape(self.slots, size, -1)
         self.layers = self.copying_layers()
         self.output = self._output()
@@ -39,12 +38,12 @@ class NGramTransformer(ABC):
     @abstractmethod
     def copying_layers(self) -> list[Layer]: ...
 
-    def position(self, t: Places) -> Float[np.ndarray, "tokens channels"]:
+    def position(self, t: Positions) -> Float[np.ndarray, "tokens channels"]:
         """Unit vectors for `t`, `t + 1` and so on, whose product is highest with themselves."""
         later = t[:, None] + np.arange(self.slots)
         return np.stack([np.sqrt(1 / later), np.sqrt(1 - 1 / later)], axis=2).reshape(len(t), -1)
 
-    def embed(self, tokens: Int[np.ndarray, " tokens"], t: Places) -> States:
+    def embed(self, tokens: Int[np.ndarray, " tokens"], t: Positions) -> States:
         symbol = tokens[:, None] == np.arange(len(self.model.symbols) + 1)
         return self.stream.states(len(t), one=1, position=self.position(t), symbol=symbol)
 
@@ -55,13 +54,13 @@ class NGramTransformer(ABC):
 
     @classmethod
     def check_length(cls, length: int, order: int) -> None:
-        if length > (most := cls.MOST_TOKENS - order + 1):
+        if length > (limit := cls.MAX_TOKENS - order + 1):
             raise UserError(
-                f"a string has {length:,} symbols, and the limit is {most:,}: {cls.LIMITED_BY}."
+                f"a string has {length:,} symbols, and the limit is {limit:,}: {cls.LIMIT_REASON}."
             )
 
     def __call__(self, string: Sequence[int]) -> Float[np.ndarray, "prefixes outcomes"]:
-        """As `NGramModel.__call__`."""
+        """The distribution of the next symbol after each prefix, as `NGramModel` gives it."""
         self.check_length(len(string), self.model.order)
         tokens = self.model.padded(string)
         x = self.attend(self.embed(tokens, np.arange(1, len(tokens) + 1)))[self.slots - 1 :]
@@ -72,7 +71,7 @@ class NGramTransformer(ABC):
         return Head(position[0], position[back], value, self.slot[slot], causal=True)
 
     def _output(self) -> Units:
-        """`ReLU(sum − (n − 2))` is 1 for the history in the slots alone."""
+        """`ReLU(sum − (n − 2))` is 1 for the history that the slots hold, and 0 for any other."""
         table = self.model.table.reshape(-1, self.model.table.shape[-1])
         histories = np.indices(self.model.table.shape[:-1]).reshape(self.slots, -1)
         up = np.repeat(-(self.slots - 1) * self.stream["one"], len(table), axis=0)
@@ -83,7 +82,7 @@ class NGramTransformer(ABC):
 
 
 class ManyHeads(NGramTransformer):
-    """Theorem 3.1: one layer, with a head for each place back."""
+    """Theorem 3.1: one layer, with a head for each symbol of the history."""
 
     def copying_layers(self) -> list[Layer]:
         return [Layer([self.look_back(h, self.stream["symbol"], h) for h in range(self.slots)])]
@@ -100,13 +99,13 @@ class ManyLayers(NGramTransformer):
 class OneHead(NGramTransformer):
     """Theorem 3.3: one head averages the history, each symbol scaled by `10^−t` to be a digit."""
 
-    MOST_TOKENS = 300
-    LIMITED_BY = "10^−t leaves the range of float64 soon after"
+    MAX_TOKENS = 300
+    LIMIT_REASON = "10^−t leaves the range of float64 soon after"
 
-    def position(self, t: Places) -> Float[np.ndarray, "tokens channels"]:
-        return _place_alone(t, self.slots)
+    def position(self, t: Positions) -> Float[np.ndarray, "tokens channels"]:
+        return _integer_position(t, self.slots)
 
-    def embed(self, tokens: Int[np.ndarray, " tokens"], t: Places) -> States:
+    def embed(self, tokens: Int[np.ndarray, " tokens"], t: Positions) -> States:
         x = super().embed(tokens, t)
         self.stream.read(x, "symbol")[:] *= 10.0 ** -t[:, None]
         return x
@@ -119,7 +118,7 @@ class OneHead(NGramTransformer):
         return [Layer([window], self._digits())]
 
     def attend(self, x: States) -> States:
-        """As in the paper, the mix is divided by its sum, which rids it of the factor `10^−t`."""
+        """As in the paper, the mix is divided by its sum, which removes the factor `10^−t`."""
         ((window,), digits) = self.layers[0]
         x = x + window(x)
         mix = self.stream.read(x, "mix")
@@ -127,7 +126,7 @@ class OneHead(NGramTransformer):
         return Layer(units=digits)(x)
 
     def _digits(self) -> list[Units]:
-        """A symbol's share of the mix is a number of 0s and 1s. A ramp steps up to each such."""
+        """A symbol's share of the mix has only the digits 0 and 1. ReLU ramps read them off."""
         one, mix = self.stream["one"], self.stream["mix"]
         digits = np.arange(2**self.slots)[:, None] >> np.arange(self.slots) & 1
         numbers = digits @ 10 ** np.arange(self.slots)
@@ -143,10 +142,10 @@ class OneHead(NGramTransformer):
 class SparseAttention(NGramTransformer):
     """Theorem 4.1: sparsemax of `−|t − h − j|` puts all the weight on `j = t − h`."""
 
-    LIMITED_BY = "it is exact at any length, but attention takes quadratic time"
+    LIMIT_REASON = "it is exact at any length, but attention takes quadratic time"
 
-    def position(self, t: Places) -> Float[np.ndarray, "tokens channels"]:
-        return _place_alone(t, self.slots)
+    def position(self, t: Positions) -> Float[np.ndarray, "tokens channels"]:
+        return _integer_position(t, self.slots)
 
     def copying_layers(self) -> list[Layer]:
         s = self.stream
@@ -165,11 +164,11 @@ THEOREMS: dict[str, type[NGramTransformer]] = {
 }
 
 
-def _place_alone(t: Places, slots: int) -> Float[np.ndarray, "tokens channels"]:
+def _integer_position(t: Positions, slots: int) -> Float[np.ndarray, "tokens channels"]:
     return np.pad(t[:, None], ((0, 0), (0, 2 * slots - 1)))
 
 
 def _distance(stream: Stream, back: int) -> tuple[Forms, Forms]:
     """A query and a key whose product is `t − back − j`."""
-    one, place = stream["one"], stream["position"][:1]
-    return np.vstack([place - back * one, -one]), np.vstack([one, place])
+    one, position = stream["one"], stream["position"][:1]
+    return np.vstack([position - back * one, -one]), np.vstack([one, position])

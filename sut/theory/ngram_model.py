@@ -8,8 +8,8 @@ from jaxtyping import Float, Int
 
 from sut.errors import UserError, quote
 
-MOST_ORDER = 8
-MOST_WEIGHTS = 2**27  # One GiB in float64, and about twice that while they are made.
+MAX_ORDER = 8
+MAX_WEIGHTS = 2**27  # One GiB in float64, and about twice that while they are made.
 UNKNOWN = "<unk>"
 
 
@@ -34,13 +34,13 @@ class NGramModel(NamedTuple):
         return np.array([*[len(self.symbols)] * (self.order - 1), *string])
 
     def __call__(self, string: Sequence[int]) -> Float[np.ndarray, "prefixes outcomes"]:
-        """What follows each prefix, from the empty one to the whole string."""
+        """The distribution of the next symbol after each prefix, the empty one included."""
         histories = np.lib.stride_tricks.sliding_window_view(self.padded(string), self.order - 1)
         return self.table[tuple(histories.T)]
 
-    def sample(self, most: int, rng: np.random.Generator) -> list[int]:
+    def sample(self, max_length: int, rng: np.random.Generator) -> list[int]:
         string: list[int] = []
-        while len(string) < most:
+        while len(string) < max_length:
             outcomes = self.table[tuple(self.padded(string)[1 - self.order :])]
             if (symbol := int(rng.choice(len(outcomes), p=outcomes))) == len(self.symbols):
                 break
@@ -49,21 +49,21 @@ class NGramModel(NamedTuple):
 
 
 def check_size(symbols: int, order: int) -> None:
-    """Before any table is made. A Transformer has a hidden unit for each history."""
-    if not 2 <= order <= MOST_ORDER:
-        raise UserError(f"n is {order}. Give a model with n from 2 to {MOST_ORDER}.")
+    """Refuse a model that is too large. Its Transformer has a hidden unit for each history."""
+    if not 2 <= order <= MAX_ORDER:
+        raise UserError(f"n is {order}. Give a model with n from 2 to {MAX_ORDER}.")
     size = symbols + 1
     # Units for the histories and for digits, then the rows that read slots and carry values.
     rows = 2 * size ** (order - 1) + size * (2 ** (order + 1) + 3 * order)
-    if (weights := rows * (size * (order + 2) + 2 * order)) > MOST_WEIGHTS:
+    if (weights := rows * (size * (order + 2) + 2 * order)) > MAX_WEIGHTS:
         raise UserError(
             f"with {symbols:,} symbols and n = {order}, the table of histories needs {weights:,} "
-            f"weights, and the limit is {MOST_WEIGHTS:,}. Lower n, or use fewer symbols."
+            f"weights, and the limit is {MAX_WEIGHTS:,}. Lower n, or use fewer symbols."
         )
 
 
 def estimate(strings: Sequence[Sequence[str]], order: int) -> NGramModel:
-    """By relative frequency. An unseen history is taken as its longest ending that was seen."""
+    """Estimate by relative frequency. An unseen history backs off to its longest seen suffix."""
     symbols = sorted({symbol for string in strings for symbol in string})
     check_size(len(symbols), order)
     ids, edge = {symbol: number for number, symbol in enumerate(symbols)}, len(symbols)

@@ -8,7 +8,7 @@ from jaxtyping import Bool
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import shortest_path
 
-from sut.model.attention.connectivity import Masks, hearing
+from sut.model.attention.connectivity import Masks, reachability
 
 SEARCH_BUDGET = 200_000  # Enough to try every ordering that matters, up to 14 tokens.
 
@@ -19,14 +19,14 @@ class Condition(NamedTuple):
 
 
 def check(masks: Masks, causal: bool = False) -> dict[str, Any]:
-    """For masks used in turn. In a causal pattern, a token need hear only from earlier ones."""
-    layers, unheard = hearing(masks, causal)
+    """Check masks that layers use in turn. If causal, a token need only reach later ones."""
+    layers, unreachable = reachability(masks, causal)
     conditions = {
         "self_attention": attends_to_itself(masks),
         "chain": has_chain(masks.max(0)),
         "all_connected": (
-            Condition(False, f"token {unheard[0]} never hears from token {unheard[1]}")
-            if unheard
+            Condition(False, f"token {unreachable[0]} never hears from token {unreachable[1]}")
+            if unreachable
             else Condition(True, f"after {layers} layer{'s' * (layers != 1)}")
         ),
     }
@@ -62,7 +62,7 @@ def has_chain(links: Bool[np.ndarray, "queries keys"]) -> Condition:
 
 
 def _chains(links: Bool[np.ndarray, "queries keys"], starts: list[int]) -> Iterator[list[int]]:
-    """Depth first, and only once for each set of tokens with the same last one."""
+    """Search depth first, and visit each set of tokens once for each last token."""
     # Tokens that few others attend to go first, before they are cut off.
     order = np.argsort(links.sum(0), kind="stable")
     followers = [order[column[order]].tolist() for column in links.T]

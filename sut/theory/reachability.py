@@ -21,7 +21,7 @@ from sut.theory.layers import (
     rounds_for,
 )
 
-MOST_NODES = 20  # For time alone: attention over n³ tokens takes n⁶.
+MAX_NODES = 20  # Attention over n³ tokens takes time n⁶.
 STREAM = s = Stream(
     **dict.fromkeys(["one", "entry", "i", "j", "k", "squares"], 1),
     **dict.fromkeys(["reached", "first", "second", "both", "found"], 1),
@@ -29,9 +29,9 @@ STREAM = s = Stream(
 
 
 def _fetch(row: str, column: str, prefer: np.ndarray, value: str, out: str) -> Head:
-    """From the tokens whose `i` and `j` are this one's `row` and `column`.
+    """Read `value` from the tokens whose `i` and `j` equal this token's `row` and `column`.
 
-    A place is worth 2 and `prefer` at most 1, so that only chooses among them.
+    A wrong coordinate costs at least 2 and `prefer` adds at most 1, so `prefer` only breaks ties.
     """
     return Head(
         query=np.vstack([4 * s[row], 4 * s[column], s["one"]]),
@@ -59,7 +59,7 @@ TRANSFORMER = LoopedTransformer(
                 *(clear(s[name]) for name in ("first", "second")),
             ],
         ),
-        # An entry averages its paths that are whole or, if none is, all of them.
+        # An entry averages its paths that have both halves, or all of them if none has.
         Layer(
             [_fetch("i", "j", s["both"], "both", "found")],
             [
@@ -79,8 +79,8 @@ def connected(
 ) -> Bool[np.ndarray, " questions"]:
     """For each `(start, goal)`, whether a path leads there."""
     n = len(edges)
-    if n > MOST_NODES:
-        raise UserError(f"the graph has {n} nodes. The most is {MOST_NODES}: it takes n³ tokens.")
+    if n > MAX_NODES:
+        raise UserError(f"the graph has {n} nodes. The most is {MAX_NODES}: it takes n³ tokens.")
     entries, paths = np.indices((n, n, 1)).reshape(3, -1), np.indices((n, n, n)).reshape(3, -1)
     i, j, k = np.hstack([entries, paths, np.array([(*q, 0) for q in questions]).T])
     bits, entry = np.pad(edges.ravel(), (0, len(i) - n**2)), np.arange(len(i)) < n**2

@@ -22,7 +22,7 @@ from sut.theory.layers import (
     rounds_for,
 )
 
-MOST_SYMBOLS = 16_384  # For time alone: attention is quadratic.
+MAX_SYMBOLS = 16_384  # Attention takes quadratic time.
 
 
 class Recognised(NamedTuple):
@@ -35,16 +35,16 @@ class Recognised(NamedTuple):
 class Recogniser:
     def __init__(self, automaton: Automaton) -> None:
         count = len(automaton.states)
-        self.stream = Stream(one=1, place=1, square=1, stride=1, own=count, left=count, accepted=1)
+        self.stream = Stream(one=1, index=1, square=1, stride=1, own=count, left=count, accepted=1)
         # The last row is the start token's, and changes no state.
         self.embedding = np.vstack([automaton.next_state.T, np.arange(count)])
         self.transformer = LoopedTransformer([], [self._compose()], [self._accept(automaton)])
 
     def __call__(self, word: Sequence[int], rounds: int | None = None) -> Recognised:
-        if len(word) > MOST_SYMBOLS:
-            raise UserError(f"the word has {len(word):,} symbols. The most is {MOST_SYMBOLS:,}.")
-        place, own = np.arange(len(word) + 1), self.embedding[[-1, *word]]
-        x = self.stream.states(len(place), one=1, stride=1, place=place, square=place**2, own=own)
+        if len(word) > MAX_SYMBOLS:
+            raise UserError(f"the word has {len(word):,} symbols. The most is {MAX_SYMBOLS:,}.")
+        index, own = np.arange(len(word) + 1), self.embedding[[-1, *word]]
+        x = self.stream.states(len(index), one=1, stride=1, index=index, square=index**2, own=own)
         x = self.transformer(x, rounds_for(len(word)) if rounds is None else rounds)
         states, accepted = (self.stream.read(x, name)[:, 0] for name in ("own", "accepted"))
         return Recognised(states.astype(int), accepted == 1)
@@ -52,10 +52,10 @@ class Recogniser:
     def _compose(self) -> Layer:
         s = self.stream
         one, own, left, count = s["one"], s["own"], s["left"], len(s["own"])
-        # 2aj − j² is highest at the j nearest to a, so a place before the word finds the start.
+        # 2aj − j² is highest at the j nearest to a, so an index before the word finds the start.
         look_back = Head(
-            query=np.vstack([2 * (s["place"] - s["stride"]), -one]),
-            key=np.vstack([s["place"], s["square"]]),
+            query=np.vstack([2 * (s["index"] - s["stride"]), -one]),
+            key=np.vstack([s["index"], s["square"]]),
             value=own,
             out=left,
             causal=True,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sut.config import ModelConfig
 from sut.data.examples import Examples
 from sut.data.lengths import longest_by_stack
-from sut.model.attention.connectivity import draw_masks, hearing, layer_masks
+from sut.model.attention.connectivity import draw_masks, layer_masks, reachability
 from sut.model.halting.step_count import log_steps
 from sut.training.metrics import Record
 
@@ -48,14 +48,15 @@ def pattern_warnings(config: ModelConfig, examples: Examples) -> Iterator[str]:
         if config.attention.pattern == "local":
             too_far = len(layers) * config.attention.pattern_width + 1
             pair = (too_far, 0) if causal else (0, too_far)
-            unheard = pair if too_far < length else None
+            unreachable = pair if too_far < length else None
         else:
             length = min(length, MAX_DRAWN_LENGTH)
             masks = layer_masks(config.attention, draw_masks(config.attention, length, causal))
-            unheard = hearing(masks, causal, layers).unheard
-        if unheard:
+            unreachable = reachability(masks, causal, layers).unreachable
+        if unreachable:
+            token, source = unreachable
             yield (
                 f"the attention pattern cannot connect all {length} tokens in the {stack}'s "
-                f"{len(layers)} layers: token {unheard[0]} never hears from token {unheard[1]}. "
+                f"{len(layers)} layers: token {token} never hears from token {source}. "
                 "Raise model.steps or model.attention.pattern_width, or see `sut theory pattern`."
             )

@@ -18,9 +18,9 @@ from sut.model.attention import patterns
 Masks = Bool[np.ndarray, "masks queries keys"]
 
 
-class Hearing(NamedTuple):
-    layers: int | None  # After which every token has heard from every other.
-    unheard: tuple[int, int] | None  # Or else a token, and one that it has not heard from.
+class Reachability(NamedTuple):
+    layers: int | None  # The number of layers after which every token reaches every other.
+    unreachable: tuple[int, int] | None  # Or else a token, and one that does not reach it.
 
 
 def draw_masks(config: AttentionConfig, length: int, causal: bool = False) -> Masks:
@@ -36,22 +36,24 @@ def layer_masks(config: AttentionConfig, masks: Masks) -> Masks:
     return masks if config.combine == "turns" else masks.max(0, keepdims=True)
 
 
-def hearing(masks: Masks, causal: bool = False, layers: Sequence[int] | None = None) -> Hearing:
-    """A token keeps what it has heard. In long sequences, only a sample of tokens speak.
+def reachability(
+    masks: Masks, causal: bool = False, layers: Sequence[int] | None = None
+) -> Reachability:
+    """Follow information through the layers. Long sequences follow a sample of source tokens.
 
     `layers` are the numbers of a model's layers. Without them, the masks repeat while they help.
     """
     place = np.arange(masks.shape[1])
-    speakers = place[:: -(-len(place) // MOST_TOKENS)]
-    heard, needed = place[:, None] == speakers, (place[:, None] >= speakers) | (not causal)
-    links, last_news = [csr_array(mask) for mask in masks], 0
+    sources = place[:: -(-len(place) // MOST_TOKENS)]
+    reached, needed = place[:, None] == sources, (place[:, None] >= sources) | (not causal)
+    links, last_growth = [csr_array(mask) for mask in masks], 0
     for done, layer in enumerate(layers or count(), start=1):
-        news = (links[layer % len(links)] @ heard) & ~heard
-        heard |= news
-        last_news = done if news.any() else last_news
-        if heard[needed].all():
-            return Hearing(done, None)
-        if not layers and done - last_news >= len(links):
+        added = (links[layer % len(links)] @ reached) & ~reached
+        reached |= added
+        last_growth = done if added.any() else last_growth
+        if reached[needed].all():
+            return Reachability(done, None)
+        if not layers and done - last_growth >= len(links):
             break
-    listener, speaker = np.argwhere(needed & ~heard)[0]
-    return Hearing(None, (int(listener), int(speakers[speaker])))
+    token, source = np.argwhere(needed & ~reached)[0]
+    return Reachability(None, (int(token), int(sources[source])))

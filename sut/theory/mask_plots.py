@@ -10,12 +10,12 @@ from sut.errors import UserError
 from sut.model.attention.connectivity import Masks
 from sut.system.files import write_output
 
-MOST_TOKENS_AS_TEXT = 48
-_ACROSS = 4
+MAX_TOKENS_AS_TEXT = 48
+_MAX_COLUMNS = 4
 
 
 def masks_as_text(masks: Masks) -> str:
-    if masks.shape[1] > MOST_TOKENS_AS_TEXT:
+    if masks.shape[1] > MAX_TOKENS_AS_TEXT:
         return "The masks are too large for a terminal: --plot FILE draws them.\n"
     return "\n".join(
         f"mask {number}\n" + "".join(" ".join(row) + "\n" for row in np.where(mask, "#", "."))
@@ -29,7 +29,7 @@ def plot_masks(masks: Masks, path: Path) -> None:
 
     if path.suffix.lower()[1:] not in FIGURE_FORMATS:
         raise UserError(f"cannot draw {path}. End its name with .png, .pdf or .svg.")
-    rows, columns = -(-len(masks) // _ACROSS), min(len(masks), _ACROSS)
+    rows, columns = -(-len(masks) // _MAX_COLUMNS), min(len(masks), _MAX_COLUMNS)
     figure = Figure(figsize=(3.2 * columns, 3.3 * rows), layout="constrained")
     for number, mask in enumerate(masks):
         ax = figure.add_subplot(rows, columns, number + 1)
