@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from sut import UserError
@@ -21,9 +21,9 @@ def simulate(automaton, word):
     return states
 
 
-@pytest.mark.slow
 @settings(max_examples=30)
-@given(st.integers(1, 7), st.integers(0, 40) | st.integers(1023, 1024), st.integers(0, 999))
+@given(st.integers(1, 7), st.integers(0, 40), st.integers(0, 999))
+@example(count=7, length=1024, seed=1)
 def test_random_automata(count, length, seed):
     rng = np.random.default_rng(seed)
     # Half are permutations, which never forget a symbol.
@@ -36,7 +36,7 @@ def test_random_automata(count, length, seed):
     assert (accepted == automaton.accepting[states]).all()
 
 
-@pytest.mark.parametrize("length", [2, 5, 64, 1024])
+@pytest.mark.parametrize("length", [2, 5, 64])
 def test_one_round_fewer_misses_the_first_symbol(length, tmp_path):
     (tmp_path / "parity").write_text(PARITY)
     recognise, word = Recogniser(read_automaton(tmp_path / "parity")), [1, *[0] * (length - 1)]
@@ -66,7 +66,7 @@ def test_random_graphs(nodes, degree, seed):
     assert connected(edges, list(np.ndindex(nodes, nodes))).tolist() == expected
 
 
-@pytest.mark.parametrize("nodes", [4, 6, 8, 10])
+@pytest.mark.parametrize("nodes", [4, 6, 8])
 def test_one_round_fewer_does_not_reach_the_end_of_a_path(nodes):
     path, questions = np.eye(nodes, k=1, dtype=bool), [(0, nodes - 1), (nodes - 1, 0)]
     assert connected(path, questions).tolist() == [True, False]

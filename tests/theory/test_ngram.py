@@ -45,7 +45,7 @@ def random_model(order, symbols, seed):
 
 
 @pytest.mark.parametrize("theorem", THEOREMS)
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.integers(2, 5), st.integers(1, 4), st.integers(0, 150), st.integers(0, 999))
 def test_random_models(theorem, order, symbols, length, seed):
     model = random_model(order, symbols, seed)

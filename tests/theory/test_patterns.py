@@ -36,11 +36,11 @@ def test_against_brute_force(length, count, density, own_links, seed):
     masks |= np.eye(length, dtype=bool) & own_links
     tokens, links = range(length), masks.any(0)
     chained = any(all(links[b, a] for a, b in pairwise(x)) for x in permutations(tokens))
-    heard, s = [{i} for i in tokens], None
+    reached, s = [{i} for i in tokens], None
     for layer in range(count * length):
         mask = masks[layer % count]
-        heard = [heard[i].union(*(heard[j] for j in tokens if mask[i, j])) for i in tokens]
-        s = s or (layer + 1 if all(len(x) == length for x in heard) else None)
+        reached = [reached[i].union(*(reached[j] for j in tokens if mask[i, j])) for i in tokens]
+        s = s or (layer + 1 if all(len(x) == length for x in reached) else None)
     found = check(masks)
     assert holding(found) == [all(m[i, i] for m in masks for i in tokens), chained, bool(s)]
     assert found["s"] == s
@@ -63,6 +63,7 @@ def test_a_search_that_gives_up_says_unknown(monkeypatch):
     assert has_chain(links).holds is None
 
 
+@pytest.mark.slow
 def test_the_command_draws_and_refuses(command, refused, tmp_path):
     result = command(
         "theory", "pattern", "star", "--length=6", "--width=1", "--plot", tmp_path / "a.svg"
