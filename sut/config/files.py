@@ -9,13 +9,13 @@ from typing import Any
 
 import yaml
 
-from sut import aliases
 from sut.config.checking import Setting, check_parts, validated
 from sut.config.keys import look_up
 from sut.config.schema import Config
 from sut.config.section import Section
 from sut.config.yaml_nodes import as_text, read_yaml
 from sut.errors import UserError, quote
+from sut.storage.migrations.config_keys import current_key
 from sut.system.files import Location, is_remote, local_path, refuse_url
 from sut.system.remote import local_copy
 
@@ -130,8 +130,7 @@ def _read_overrides(overrides: Overrides) -> dict[str, Setting]:
         key, equals, text = override.partition("=")
         if not equals:
             raise UserError(f"{quote(override)} is not a setting. Write it as KEY=VALUE.")
-        key = aliases.KEYS.get(key.strip(), key.strip())
-        _add(settings, key, Setting(text.strip(), origin, layer=1))
+        _add(settings, key.strip(), Setting(text.strip(), origin, layer=1))
     return settings
 
 
@@ -161,8 +160,8 @@ def _walk(
     if not isinstance(section, yaml.MappingNode):
         raise UserError(f"{path}, line {section.start_mark.line + 1}: expected `key: value` lines.")
     for name, node in section.value:
-        key, origin = f"{prefix}{name.value}", f"{path}, line {name.start_mark.line + 1}"
-        key = aliases.KEYS.get(key, key)
+        key = current_key(f"{prefix}{name.value}")
+        origin = f"{path}, line {name.start_mark.line + 1}"
         known = look_up(key)
         if known and known.section:
             if node.value not in ("", "null"):

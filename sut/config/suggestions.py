@@ -44,6 +44,8 @@ _SPELLINGS = {
     """,
     "model.width": "dim d_model model_dim hidden_size hidden_dim n_embd embed_dim emb_dim",
     "model.steps": "steps num_steps n_steps max_steps depth layers n_layer n_layers num_layers",
+    "model.prelude": "opening",
+    "model.coda": "closing",
     "model.dropout": "dropout_rate",
     "model.dtype": "precision bf16 torch_dtype",
     "model.remat": "gradient_checkpointing checkpoint_activations",

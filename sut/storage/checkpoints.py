@@ -21,7 +21,10 @@ from pydantic import TypeAdapter
 
 from sut.errors import ResourceError, UserError, first_line, is_out_of_memory, lack_of_room, quote
 from sut.parallel import hosts
-from sut.storage.orbax_io import add_missing_index, is_bucket, needs_a_link, orbax
+from sut.storage.migrations import FORMAT_VERSION
+from sut.storage.migrations.block_names import from_format_1, to_format_1
+from sut.storage.migrations.checkpoint_index import add_missing_index
+from sut.storage.orbax_io import is_bucket, needs_a_link, orbax
 from sut.system.remote import is_refusal, reaching
 
 _UNFINISHED = ".orbax-checkpoint-tmp"
@@ -83,7 +86,7 @@ class Checkpoints:
             try:
                 with self._reading(updates[-1]) as path:
                     stored = ocp.checkpointables_metadata(path).custom_metadata
-                    return TypeAdapter(Progress).validate_python(stored)
+                    return TypeAdapter(Progress).validate_python(from_format_1(stored))
             except MissingCheckpointError:
                 if self.updates() == updates:
                     raise
@@ -94,6 +97,9 @@ class Checkpoints:
         with self._reading(update, shapes) as path:
             for part in () if is_bucket(self.folder) else shapes:
                 add_missing_index(path / part)
+            # A run that was resumed can keep a best checkpoint of an earlier format.
+            if "format_version" not in ocp.checkpointables_metadata(path).custom_metadata:
+                return from_format_1(ocp.load_checkpointables(path, to_format_1(shapes)))
             return ocp.load_checkpointables(path, shapes)
 
     def start_saving(self, progress: Progress, **arrays: PyTree) -> Callable[[], None]:
@@ -123,9 +129,8 @@ class Checkpoints:
 
         with saving() as place:
             self.folder.mkdir(parents=True, exist_ok=True)
-            response = ocp.save_checkpointables_async(
-                place, arrays, custom_metadata=asdict(progress)
-            )
+            metadata = {"format_version": FORMAT_VERSION, **asdict(progress)}
+            response = ocp.save_checkpointables_async(place, arrays, custom_metadata=metadata)
 
         def complete() -> None:
             with saving() as place:
@@ -248,7 +253,7 @@ def _misfit(path: Path, shapes: dict[str, PyTree]) -> str | None:
 
     try:
         with orbax(path) as place:
-            stored = ocp.checkpointables_metadata(place).metadata
+            stored = from_format_1(ocp.checkpointables_metadata(place).metadata)
         found, wanted = by_name({part: stored[part] for part in shapes}), by_name(shapes)
     except Exception:
         return None

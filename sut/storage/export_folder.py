@@ -14,6 +14,7 @@ from sut.errors import UserError
 from sut.model.weights import Weights
 from sut.storage.data_files import identify_files, without_paths
 from sut.storage.folder import WEIGHTS_FILE, ModelFolder
+from sut.storage.migrations.block_names import from_format_1
 from sut.storage.naming import EXPORT_MARKER
 from sut.system.files import drafting
 from sut.system.remote import local_copy
@@ -33,7 +34,7 @@ class ExportFolder(ModelFolder):
     def read_weights(self, shapes: Weights, config: EvalConfig) -> tuple[Weights, list[int]]:
         path = local_copy(f"{self.location}/{WEIGHTS_FILE}")
         try:
-            weights = load_file(path)
+            weights = from_format_1(load_file(path))
         except (OSError, SafetensorError, TypeError) as error:
             raise UserError(f"cannot read {path} ({error}). Export the run again.") from error
         if {n: x.shape for n, x in weights.items()} != {n: x.shape for n, x in shapes.items()}:

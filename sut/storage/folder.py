@@ -13,13 +13,13 @@ from sut.errors import UserError
 from sut.kernels import PLAIN_XLA
 from sut.model.halting.loop import has_weights
 from sut.model.weights import Weights
+from sut.storage.migrations import FORMAT_VERSION
 from sut.storage.naming import not_a_model
 from sut.system.files import Location, is_remote, local_path, replace_file
 from sut.system.remote import Mirror
 from sut.system.text import read_text
 from sut.tasks.checking import settled_keys
 
-FORMAT_VERSION = 1
 WEIGHTS_FILE = "weights.safetensors"  # Of an export.
 
 
@@ -98,10 +98,10 @@ class ModelFolder(ABC):
             raise not_a_model(self.location)
         try:
             marker = json.loads(read_text(self.marker))
-            if (version := marker["format_version"]) != FORMAT_VERSION:
+            if (version := marker["format_version"]) not in range(1, FORMAT_VERSION + 1):
                 raise UserError(
-                    f"{self.location} has format version {version}, and this release reads version "
-                    f"{FORMAT_VERSION}. Upgrade sut."
+                    f"{self.location} has format version {version}, and this release reads "
+                    f"versions up to {FORMAT_VERSION}. Upgrade sut."
                 )
             return marker[field]
         except (ValueError, LookupError, TypeError, RecursionError) as error:

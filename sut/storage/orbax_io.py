@@ -1,6 +1,5 @@
 """Orbax, made to take every local path literally, and to leave the reporting of failures to us."""
 
-import asyncio
 import atexit
 import logging
 import pathlib
@@ -12,19 +11,17 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, Self
 
 from etils.epath.gpath import PosixGPath  # type: ignore[import-untyped]
-from orbax.checkpoint import type_handlers
 from orbax.checkpoint import v1 as ocp
 
 _SETTLING_SECONDS = 5
 
 
-class _LiteralPath(PosixGPath):
+class LiteralPath(PosixGPath):
     """Etils' own path treats `[2026]` in a folder's name as a pattern, and `/gs/x` as a bucket."""
 
     _uri_scheme = None
@@ -47,7 +44,7 @@ def orbax(checkpoint: pathlib.Path) -> Iterator[pathlib.Path]:
     """For calls to Orbax, which are to be given the path that this yields."""
     context = ocp.Context()
     if not str(checkpoint).startswith("gs://"):
-        context.file.path_class = _LiteralPath
+        context.file.path_class = LiteralPath
         if is_bucket(checkpoint):  # A local folder that stands for one.
             context.atomicity.mode = ocp.options.AtomicityMode.COMMIT_FILE
     with _quiet(), context:
@@ -66,16 +63,6 @@ def _link_to(folder: pathlib.Path) -> pathlib.Path:
     atexit.register(shutil.rmtree, scratch := tempfile.mkdtemp(), ignore_errors=True)
     (link := pathlib.Path(scratch, "checkpoints")).symlink_to(folder)
     return link
-
-
-def add_missing_index(part: pathlib.Path) -> None:
-    """Under a folder like `[2026]`, release 0.1.0 wrote each host's arrays, but no joint index."""
-    if not any((part / name).exists() for name in ("manifest.ocdbt", "d")):
-        merge = type_handlers.merge_ocdbt_per_process_files(
-            _LiteralPath(part), type_handlers.get_ts_context(), use_zarr3=True
-        )
-        with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already has an event loop.
-            thread.submit(asyncio.run, merge).result()
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from sut.config import Config
 from sut.storage.folder import ModelFolder
-from sut.storage.migrations import inherited_from, provenance_of
+from sut.storage.migrations.provenance import inherited_from, provenance_of
 from sut.tasks import Task, make_task
 
 

@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 
-from sut import aliases
 from sut.config import Config, Section
 from sut.config.files import flatten, load_config
 from sut.config.schema import Seed
 from sut.config.yaml_nodes import as_text, read_yaml
 from sut.errors import UserError, quote
+from sut.storage.migrations.config_keys import original_key
 from sut.study.contents import content_hashes
 from sut.system.files import local_path
 
@@ -65,9 +65,9 @@ class Trial(NamedTuple):
     @property
     def changes(self) -> dict[str, object]:
         """Against the defaults, so that a new key with its default leaves a trial the same."""
-        usual, first_names = flatten(Config()), {new: old for old, new in aliases.KEYS.items()}
+        usual = flatten(Config())
         return {
-            first_names.get(key, key): self.places.get(key, "given") if key in PLACES else value
+            key: self.places.get(key, "given") if key in PLACES else value
             for key, value in flatten(self.config).items()
             if key not in usual or value != usual[key]
         }
@@ -76,7 +76,8 @@ class Trial(NamedTuple):
     def identity(self) -> str:
         """Trials that train alike share one run, even between studies."""
         contents = {"contents": self.contents} if self.contents else {}
-        return f"{self.config.data.task}-{short_hash(self.changes | contents)}"
+        changes = {original_key(key): value for key, value in self.changes.items()}
+        return f"{self.config.data.task}-{short_hash(changes | contents)}"
 
 
 def short_hash(value: object) -> str:

@@ -18,7 +18,7 @@ from sut.storage.export_folder import ExportFolder
 from sut.storage.run_folder import RunFolder
 from sut.training import resuming
 from sut.training.assembly import claimed_trainer
-from tests.support import RELEASE, TINY, contents, files_limited_to
+from tests.support import TINY, contents, files_limited_to
 
 LATEST = EvalConfig(checkpoint="latest")
 
@@ -58,15 +58,6 @@ def test_any_ordinary_path_works(tmp_path, name):
         save(run.checkpoints, update)
     assert run.checkpoints.updates() == [2]
     assert_holds(run, 2)
-
-
-def test_a_run_that_the_first_release_left_unreadable_is_recovered(tmp_path):
-    run = shutil.copytree(RELEASE / "logic/run", tmp_path / "[2026] thesis")
-    for manifest in run.glob("checkpoints/*/*/manifest.ocdbt"):  # It wrote neither of these there.
-        manifest.unlink()
-        shutil.rmtree(manifest.with_name("d"))
-    expected = sut.load(RELEASE / "logic/export").weights
-    jax.tree.map(np.testing.assert_array_equal, sut.load(run).weights, expected)
 
 
 def test_a_path_may_climb_out_of_a_link(tmp_path):

@@ -30,9 +30,9 @@ model:
   width: 96
   steps: 16
   log_steps: false
-  opening: 0
+  prelude: 0
   group: 1
-  closing: 0
+  coda: 0
   tied: true
   halting: true
   threshold: 0.999

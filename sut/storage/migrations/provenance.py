@@ -113,14 +113,19 @@ def _was_trained_on(folder: ModelFolder, task: Task) -> bool:
     if not isinstance(task, TextTask):
         return False
     # An export has no fingerprint, but its prepared data names the files that its vocabulary had.
-    vocabulary, prepared = hashlib.sha256(task.vocabulary.as_trained).hexdigest(), set()
+    fraction, vocabulary = task.valid_fraction, task.vocabulary
+    split: dict[str, object]
+    if task.block_size:
+        model, split = vocabulary.model, {"share": [0, 1 - (fraction or 0)]}
+    else:
+        model, split = vocabulary.as_trained, {"valid_fraction": fraction}
+    expected = {"vocabulary": hashlib.sha256(model).hexdigest(), **split}
+    expected |= {"held_out": None, "layout": None}  # Only later formats have these.
+    prepared = set()
     for path in cache_root(task.config).glob("tokens-*/manifest.json"):
         with suppress(OSError, ValueError):
             inputs = json.loads(path.read_bytes())
-            if (inputs.get("vocabulary"), inputs.get("valid_fraction")) == (
-                vocabulary,
-                task.valid_fraction,
-            ) and not {"held_out", "layout"} & set(inputs):
+            if all(inputs.get(name) == value for name, value in expected.items()):
                 prepared.add(tuple(inputs["files"]))
     return prepared == {tuple(map(digest, task.read("train").files))}
 

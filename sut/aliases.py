@@ -1,3 +1,0 @@
-"""Config keys that stored runs spell in an older way."""
-
-KEYS = {"model.opening": "model.prelude", "model.closing": "model.coda"}
