@@ -14,8 +14,8 @@ from sut import cli
 from sut.allocator import keep_freed_memory
 from sut.kernels import resolve_kernels
 from sut.study.design import STUDIES
-from sut.system.endings import run_command
 from sut.system.environment import environment
+from sut.system.exit_status import run_command
 from sut.system.files import local_path
 
 BENCHMARKS = {

@@ -58,7 +58,7 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 
 
-def lack_of_room(error: BaseException) -> str | None:
+def no_space_reason(error: BaseException) -> str | None:
     """The system's words for it, if a full disk, a quota or a limit on size caused `error`."""
     for cause in _causes(error):
         for number in _NO_ROOM:
@@ -72,7 +72,7 @@ def lack_of_room(error: BaseException) -> str | None:
 def is_out_of_memory(error: BaseException) -> bool:
     """XLA has no class for it. TensorStore calls a full disk RESOURCE_EXHAUSTED too."""
     signs = ("resource_exhausted", "out of memory", "bad_alloc", "cannot allocate memory")
-    return not lack_of_room(error) and any(
+    return not no_space_reason(error) and any(
         isinstance(cause, MemoryError) or any(sign in str(cause).lower() for sign in signs)
         for cause in _causes(error)
     )

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from sut.allocator import keep_freed_memory
 from sut.cli.arguments import parse
-from sut.storage.naming import find_marker, not_a_model
-from sut.system.endings import run_command
+from sut.storage.markers import find_marker, not_a_model
+from sut.system.exit_status import run_command
 from sut.system.garbage import collect_garbage_rarely
 from sut.system.platforms import ignore_idle_gpu_plugin
 

@@ -32,10 +32,10 @@ from sut.system.printable import printable
 from sut.system.remote import local_copy
 from sut.system.text import stream_lines
 from sut.tasks import Task, choose_splits, make_task
-from sut.tasks.checking import describe_data, prepare_and_check
+from sut.tasks.data_checks import describe_data, prepare_and_check
 from sut.training.fine_tuning import Origin
 from sut.training.footprint import footprint, row_lengths
-from sut.training.planning import plan
+from sut.training.plan import plan
 
 
 @contextmanager

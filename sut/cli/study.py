@@ -7,7 +7,7 @@ from argparse import Namespace
 from sut.errors import UserError, quote
 from sut.storage.inputs import Inputs, data_files
 from sut.study.design import STUDIES, locate, read_design, trials
-from sut.study.running import run_study
+from sut.study.runner import run_study
 from sut.study.summary import grids, is_known, plot, table
 from sut.study.workers import Workers
 from sut.system.files import check_writable, write_output

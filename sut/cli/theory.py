@@ -14,7 +14,7 @@ from scipy.sparse.csgraph import breadth_first_order
 
 from sut.cli.tables import print_table
 from sut.config import AttentionConfig
-from sut.config.masks import MOST_MASKS, MOST_TOKENS, read_pattern
+from sut.config.masks import MAX_MASK_TOKENS, MAX_MASKS, read_pattern
 from sut.errors import LineError, UserError, quote
 from sut.model.attention import connectivity
 from sut.storage.inputs import Inputs
@@ -50,14 +50,14 @@ def pattern(arguments: Namespace) -> None:
     except ValueError as error:
         raise UserError(f"{quote(arguments.pattern)} is no pattern. {error}.") from error
     config = AttentionConfig(
-        heads=MOST_MASKS,
+        heads=MAX_MASKS,
         pattern=name,
-        pattern_width=min(arguments.width, MOST_TOKENS),
+        pattern_width=min(arguments.width, MAX_MASK_TOKENS),
         pattern_seed=arguments.seed,
         combine=arguments.combine,
     )
-    length = arguments.length or config.most_tokens or 16
-    if length > (most := config.most_tokens or MOST_TOKENS):
+    length = arguments.length or config.max_tokens or 16
+    if length > (most := config.max_tokens or MAX_MASK_TOKENS):
         raise UserError(f"--length {length} is too long for this pattern. The most is {most}.")
     masks = connectivity.layer_masks(
         config, connectivity.draw_masks(config, length, arguments.causal)

@@ -9,10 +9,10 @@ from typing import Any
 
 import yaml
 
-from sut.config.checking import Setting, check_parts, validated
 from sut.config.keys import look_up
 from sut.config.schema import Config
 from sut.config.section import Section
+from sut.config.validation import Setting, check_parts, validated
 from sut.config.yaml_nodes import as_text, read_yaml
 from sut.errors import UserError, quote
 from sut.storage.migrations.config_keys import current_key

@@ -12,8 +12,8 @@ from sut.defaults import PATTERNS
 from sut.errors import LineError, UserError, quote
 from sut.system.text import read_text
 
-MOST_TOKENS, MOST_MASKS = 1024, 16
-_MOST_BYTES = 2**25
+MAX_MASK_TOKENS, MAX_MASKS = 1024, 16
+_MAX_BYTES = 2**25
 _INLINE = re.compile(r"[01\s,/\[\]]+")
 _ROW_END, _BETWEEN_CELLS = re.compile(r"[/\]]"), re.compile(r'[\s,;"\[]+')
 _CELL = re.compile(r"([01])(?:\.0*)?(?:e\+?0+)?")
@@ -28,8 +28,8 @@ def read_pattern(text: str) -> str:
     path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown user.)
     if not path.is_file():
         raise ValueError(f"Give the path of a file of masks, or one of: {', '.join(PATTERNS)}")
-    if path.stat().st_size > _MOST_BYTES:
-        raise UserError(f"{path} has over {_MOST_BYTES:,} bytes. Give fewer or smaller masks.")
+    if path.stat().st_size > _MAX_BYTES:
+        raise UserError(f"{path} has over {_MAX_BYTES:,} bytes. Give fewer or smaller masks.")
     return _parse(read_text(path), str(path))
 
 
@@ -60,8 +60,8 @@ def _parse(text: str, origin: str) -> str:
             f"{origin}: {len(rows)} rows of {size} cells do not make square masks. Give each mask "
             "a row for each token, one mask after another."
         )
-    if size > MOST_TOKENS or len(rows) > MOST_MASKS * size:
-        raise UserError(f"{origin}: give at most {MOST_MASKS} masks of {MOST_TOKENS} tokens.")
+    if size > MAX_MASK_TOKENS or len(rows) > MAX_MASKS * size:
+        raise UserError(f"{origin}: give at most {MAX_MASKS} masks of {MAX_MASK_TOKENS} tokens.")
     return "/".join(rows)
 
 

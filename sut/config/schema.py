@@ -103,7 +103,7 @@ class AttentionConfig(ExpertsConfig):
         return self.pattern_width if self.pattern in ("local", "star") else None
 
     @property
-    def most_tokens(self) -> int | None:
+    def max_tokens(self) -> int | None:
         """A user's own masks cover only so many."""
         masks = own_masks(self.pattern)
         return None if masks is None else masks.shape[1]

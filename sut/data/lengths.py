@@ -24,7 +24,7 @@ def answer_limits(
     limits = (decode.length_ratio * lengths).astype(int) + decode.length_extra
     if decode.max_new_tokens is not None:
         limits = 0 * limits + decode.max_new_tokens + 1
-    if most := model.attention.most_tokens:
+    if most := model.attention.max_tokens:
         given = 0 if "encoder" in model.stacks else (lengths - 1).clip(0)
         return limits.clip(None, most - given)
     return limits
@@ -45,7 +45,7 @@ def too_long_advice(tokens: int) -> str:
 
 
 def check_length(config: ModelConfig, length: int) -> None:
-    if (most := config.attention.most_tokens) and length > most:
+    if (most := config.attention.max_tokens) and length > most:
         raise UserError(
             f"a sequence has {length} tokens, and the masks of model.attention.pattern cover "
             f"{most}. Use shorter inputs, or train with larger masks."
@@ -66,7 +66,7 @@ def longer_answers_advice(config: Config) -> str:
     model, keys = config.model, "decode.length_extra or decode.length_ratio"
     if config.decode.max_new_tokens is not None:
         keys = "decode.max_new_tokens"
-    masks = ", within the masks of model.attention.pattern" if model.attention.most_tokens else ""
+    masks = ", within the masks of model.attention.pattern" if model.attention.max_tokens else ""
     return f"Raise {keys}{masks}."
 
 

@@ -52,7 +52,7 @@ def examine(
 
     One expert gets no tokens, and the states of halted tokens are NaN.
     """
-    shape = (shape[0], min(shape[1], config.attention.most_tokens or shape[1]))
+    shape = (shape[0], min(shape[1], config.attention.max_tokens or shape[1]))
 
     def finding(name: str) -> Finding:
         try:

@@ -11,7 +11,7 @@ from jax.experimental import topologies
 
 from sut.errors import UserError, quote
 
-MAX_GPUS, GPUS_IN_A_HOST = 512, 8
+MAX_GPUS, GPUS_PER_HOST = 512, 8
 
 
 class Gpu(NamedTuple):
@@ -45,10 +45,10 @@ def find_gpu(topology: str) -> tuple[Gpu, int] | None:
     if name not in GPUS:
         return None
     devices = int(count) if re.fullmatch("[0-9]{1,3}", count) else int(not dash)
-    if not 0 < devices <= MAX_GPUS or (devices > GPUS_IN_A_HOST and devices % GPUS_IN_A_HOST):
+    if not 0 < devices <= MAX_GPUS or (devices > GPUS_PER_HOST and devices % GPUS_PER_HOST):
         raise UserError(
             f"{quote(topology)} is no set of GPUs. Give {name}, or {name}-N for N of them: up to "
-            f"{GPUS_IN_A_HOST} on one host, or whole hosts up to {MAX_GPUS}."
+            f"{GPUS_PER_HOST} on one host, or whole hosts up to {MAX_GPUS}."
         )
     return GPUS[name], devices
 
@@ -59,7 +59,7 @@ def gpu_devices(gpu: Gpu, count: int) -> list[jax.Device]:
     # Nothing can be autotuned without a device. Where the user sets a flag, theirs comes last.
     ours = f"--xla_gpu_cuda_data_dir={_cuda_folder()} --xla_gpu_autotune_level=0"
     os.environ["XLA_FLAGS"] = f"{ours} {os.environ.get('XLA_FLAGS', '')}"
-    shape = f"1x{-(-count // GPUS_IN_A_HOST)}x{min(count, GPUS_IN_A_HOST)}"
+    shape = f"1x{-(-count // GPUS_PER_HOST)}x{min(count, GPUS_PER_HOST)}"
     description = _description(gpu)
     return topologies.get_topology_desc(
         "", "cuda", target_config=description, topology=shape

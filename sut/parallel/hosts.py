@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 
 from sut.errors import DivergedError, StoppedError, UserError
 from sut.parallel import slurm
-from sut.system.endings import FAILED, ending
+from sut.system.exit_status import FAILURE, exit_status
 from sut.system.printable import printable
 from sut.system.streams import reserve_stdout
 
@@ -48,12 +48,12 @@ def joined(cluster: Cluster) -> Iterator[None]:
     except (UserError, DivergedError, StoppedError):
         raise
     except Exception as error:  # A lost host shows as many kinds, from XLA, Orbax and NumPy.
-        if not (found := ending(error)):
+        if not (found := exit_status(error)):
             traceback.print_exc()
         advice = "If another host was lost, the same command on each resumes."
         lost = f"error: host {jax.process_index()} cannot go on. {advice}"
         print(f"sut: {printable(found.message) if found else lost}", file=sys.stderr, flush=True)
-        os._exit(found.status if found else FAILED)  # An orderly exit would wait for the others.
+        os._exit(found.code if found else FAILURE)  # An orderly exit would wait for the others.
 
 
 def require_joined() -> None:

@@ -10,7 +10,7 @@ from jax.experimental import topologies
 
 from sut.errors import UserError, quote
 
-MOST_CPU_DEVICES = 512
+MAX_CPU_DEVICES = 512
 MEMORY_BYTES = {
     "TPU v4": 32 * 2**30,
     "TPU v5 lite": 16 * 2**30,
@@ -23,8 +23,8 @@ _GRIDS = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8
 
 def cpu_devices(count: int) -> list[jax.Device]:
     """JAX makes its devices once, so nothing may have used one before this."""
-    if count > MOST_CPU_DEVICES:
-        raise UserError(f"--devices {count} is too many. The most is {MOST_CPU_DEVICES}.")
+    if count > MAX_CPU_DEVICES:
+        raise UserError(f"--devices {count} is too many. The most is {MAX_CPU_DEVICES}.")
     jax.config.update("jax_platforms", "cpu")
     try:
         jax.config.update("jax_num_cpu_devices", count)

@@ -19,7 +19,14 @@ from jaxtyping import PyTree
 from orbax.checkpoint import v1 as ocp
 from pydantic import TypeAdapter
 
-from sut.errors import ResourceError, UserError, first_line, is_out_of_memory, lack_of_room, quote
+from sut.errors import (
+    ResourceError,
+    UserError,
+    first_line,
+    is_out_of_memory,
+    no_space_reason,
+    quote,
+)
 from sut.parallel import hosts
 from sut.storage.migrations import FORMAT_VERSION
 from sut.storage.migrations.block_names import from_format_1, to_format_1
@@ -122,9 +129,10 @@ class Checkpoints:
                     raise
                 kept = f"That of update {earlier[-1]} is kept" if earlier else "It was the first"
                 remedy = "Check the bucket" if is_bucket(path) else "Make room or mend the disk"
+                cause = no_space_reason(error) or first_line(error)
                 raise ResourceError(
-                    f"cannot save the checkpoint {path}: {lack_of_room(error) or first_line(error)}"
-                    f". {kept}. {remedy}, then run the same command again."
+                    f"cannot save the checkpoint {path}: {cause}. {kept}. "
+                    f"{remedy}, then run the same command again."
                 ) from error
 
         with saving() as place:
@@ -231,7 +239,7 @@ def _read_back(path: Path, arrays: dict[str, PyTree]) -> None:
 
 def _is_the_disks(error: Exception) -> bool:
     """Among several hosts, any other failure most likely means that one was lost."""
-    is_clear = lack_of_room(error) or isinstance(error, _ReadBackError) or is_refusal(error)
+    is_clear = no_space_reason(error) or isinstance(error, _ReadBackError) or is_refusal(error)
     return jax.process_count() == 1 or bool(is_clear)
 
 

@@ -13,12 +13,12 @@ from sut.errors import UserError
 from sut.kernels import PLAIN_XLA
 from sut.model.halting.loop import has_weights
 from sut.model.weights import Weights
+from sut.storage.markers import not_a_model
 from sut.storage.migrations import FORMAT_VERSION
-from sut.storage.naming import not_a_model
 from sut.system.files import Location, is_remote, local_path, replace_file
 from sut.system.remote import Mirror
 from sut.system.text import read_text
-from sut.tasks.checking import settled_keys
+from sut.tasks.data_checks import settled_keys
 
 WEIGHTS_FILE = "weights.safetensors"  # Of an export.
 

@@ -2,7 +2,7 @@
 
 from sut.storage.export_folder import ExportFolder
 from sut.storage.folder import ModelFolder
-from sut.storage.naming import EXPORT_MARKER, SHIPPED, find_marker
+from sut.storage.markers import EXPORT_MARKER, SHIPPED, find_marker
 from sut.system.files import Location
 
 __all__ = ["SHIPPED", "open_folder"]

@@ -13,7 +13,7 @@ from sut.model.weights import Weights
 from sut.parallel import hosts
 from sut.storage.checkpoints import Checkpoints, MissingCheckpointError
 from sut.storage.folder import ModelFolder
-from sut.storage.naming import RUN_MARKER
+from sut.storage.markers import RUN_MARKER
 from sut.system.files import Location
 from sut.system.locks import locked
 

@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter
 
 from sut.report.style import LITERAL, SETTINGS, add_legend, line_style
 from sut.study.design import Design, TrainingMeasure
-from sut.study.running import Row
+from sut.study.runner import Row
 from sut.system.printable import printable, si_count
 from sut.tasks import Task
 

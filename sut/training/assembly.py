@@ -13,8 +13,8 @@ from sut.storage.data_files import identify_files
 from sut.storage.run_folder import RunFolder
 from sut.storage.stored_task import open_task
 from sut.tasks import make_task
-from sut.tasks.checking import checked_examples, describe_data
-from sut.training import resuming
+from sut.tasks.data_checks import checked_examples, describe_data
+from sut.training import resumption
 from sut.training.callbacks import Callback
 from sut.training.capacity import require_memory
 from sut.training.display import Display
@@ -53,15 +53,15 @@ def _assemble(
     saved, origin, notes = run.checkpoints.latest(), None, []
     if saved:
         config = with_tokenizer_of(run, config) if config.train.init_from else config
-        resuming.check_same_run(run, config)
-        notes = resuming.forget_missing_best(run, saved)
+        resumption.check_same_run(run, config)
+        notes = resumption.forget_missing_best(run, saved)
     else:
-        resuming.check_nothing_was_saved(run)
+        resumption.check_nothing_was_saved(run)
         if config.train.init_from:
             origin = Origin(config, config.train.init_from)
             config = origin.config
     if not hosts.is_leader():
-        resuming.check_same_as_leader(run, config)
+        resumption.check_same_as_leader(run, config)
     done = saved.update if saved else 0
     kinds = config.train.parts("trackers").items() if hosts.is_leader() else ()
     trackers = {name: kind(config, run.path, done) for name, kind in kinds}
@@ -78,10 +78,10 @@ def _assemble(
     # Scores on other validation data could not be ranked against those of the kept checkpoints.
     fingerprint = batches.examples.fingerprint() + valid.fingerprint()
     progress = saved or Progress(fingerprint)
-    resuming.check_same_data(run, progress, fingerprint)
+    resumption.check_same_data(run, progress, fingerprint)
     config = _in_updates(config, batches.per_epoch)
     if saved:
-        notes = resuming.changes(run, config, saved) + notes
+        notes = resumption.changes(run, config, saved) + notes
 
     if not saved:
         files = identify_files(config.data, task.known_digests())
@@ -91,7 +91,7 @@ def _assemble(
     prefetcher = Prefetcher(step, task, batches, Speedometer(partitioner))
     validator = Validator(config, task, valid, partitioner)
     if hosts.is_leader():
-        notes += resuming.settle_old_metrics(run, done)
+        notes += resumption.settle_old_metrics(run, done)
         run.write_config(config)
         if not saved:
             task.store(run.path)

@@ -11,7 +11,7 @@ from sut.storage.folder import ModelFolder
 from sut.storage.models import open_folder
 from sut.storage.stored_task import inherit_task
 from sut.tasks import Task
-from sut.tasks.checking import settled_keys
+from sut.tasks.data_checks import settled_keys
 
 # These leave the weights their shapes and their meaning.
 _FREE = (

@@ -26,7 +26,7 @@ from sut.storage.inputs import Inputs, data_files
 from sut.storage.run_folder import RunFolder
 from sut.study.summary import Grid, table
 from sut.system import compile_cache
-from sut.system.endings import run_command
+from sut.system.exit_status import run_command
 from sut.system.files import write_output
 from sut.training.display import describe
 from sut.training.logs import MetricsLog

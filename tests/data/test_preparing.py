@@ -17,7 +17,7 @@ from sut.data.corpus import ParallelFiles, read_aligned
 from sut.data.subwords import Subwords
 from sut.model import PADDING
 from sut.tasks import make_task
-from sut.tasks.checking import prepare_and_check
+from sut.tasks.data_checks import prepare_and_check
 from sut.tasks.synthetic.task import look_up
 from tests.support import TINY_TRANSLATION, number_pairs, write_parallel
 

@@ -16,7 +16,7 @@ from sut.data.provenance import Layout
 from sut.data.table_files import read_rows
 from sut.data.tables import Table
 from sut.tasks import make_task
-from sut.tasks.checking import prepare_and_check
+from sut.tasks.data_checks import prepare_and_check
 
 ROWS = [("a fine, fine film", "good"), ('he said "no"', "bad"), ("café; open", "good")] * 2
 HEADED = [("text", "label"), *ROWS]

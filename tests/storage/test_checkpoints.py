@@ -16,7 +16,7 @@ from sut.storage import checkpoints as storing
 from sut.storage.checkpoints import Checkpoints, Progress
 from sut.storage.export_folder import ExportFolder
 from sut.storage.run_folder import RunFolder
-from sut.training import resuming
+from sut.training import resumption
 from sut.training.assembly import claimed_trainer
 from tests.support import TINY, contents, files_limited_to
 
@@ -168,7 +168,7 @@ def test_the_advice_for_a_damaged_checkpoint_works(tmp_path):
     shutil.rmtree(run.checkpoints.folder / "1")
     assert "eval.checkpoint=latest" in advice(run, EvalConfig())
     progress = run.checkpoints.latest()
-    assert "update 1, one of the best, is gone" in resuming.forget_missing_best(run, progress)[0]
+    assert "update 1, one of the best, is gone" in resumption.forget_missing_best(run, progress)[0]
     assert progress.best == {}
     damage(run.checkpoints.folder / "2")
     assert advice(run, LATEST) == "train with a new --out."

@@ -10,7 +10,7 @@ import pytest
 
 from sut.config.plugins import load_plugin
 from sut.study.design import Design, trials
-from sut.study.running import _recipe
+from sut.study.runner import _recipe
 from sut.system.locks import locked
 
 STUDY = """
@@ -18,7 +18,7 @@ import sys, time
 from pathlib import Path
 from sut.errors import StoppedError
 from sut.study.workers import Workers
-from sut.system.endings import run_command
+from sut.system.exit_status import run_command
 from sut.system.locks import locked
 from sut.training.interrupts import Interrupts
 

@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from scipy.sparse import csr_array
 
 from sut.config import AttentionConfig
-from sut.config.masks import MOST_TOKENS
+from sut.config.masks import MAX_MASK_TOKENS
 from sut.model.attention import patterns
 
 # `[mask, i, j]` says whether token `i` attends to token `j`. Tokens count from 0.
@@ -44,7 +44,7 @@ def reachability(
     `layers` are the numbers of a model's layers. Without them, the masks repeat while they help.
     """
     place = np.arange(masks.shape[1])
-    sources = place[:: -(-len(place) // MOST_TOKENS)]
+    sources = place[:: -(-len(place) // MAX_MASK_TOKENS)]
     reached, needed = place[:, None] == sources, (place[:, None] >= sources) | (not causal)
     links, last_growth = [csr_array(mask) for mask in masks], 0
     for done, layer in enumerate(layers or count(), start=1):

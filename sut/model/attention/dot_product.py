@@ -57,7 +57,7 @@ class DotProduct(NamedTuple):
             weights = self.positions.checked("weigh", weights, scores)
         else:
             weights = NORMALISERS[self.config.normaliser](jnp.where(visible, scores, -1e30))
-        if self.config.most_tokens:  # A user's own mask may leave a token nothing to see.
+        if self.config.max_tokens:  # A user's own mask may leave a token nothing to see.
             weights = jnp.where(visible, weights, 0)
         if seeds is not None:
             by_query, counter = weights.swapaxes(1, 2), self._counter(q, keys)
