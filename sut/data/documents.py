@@ -1,21 +1,19 @@
 """The text of a file: all of a plain one, or one field of each record in JSONL or Parquet."""
 
-import re
 from collections.abc import Iterator
+from io import StringIO
 from pathlib import Path
 
-from sut.data.table_files import has_records, read_records
+from sut.data.table_files import SURROGATE, has_records, read_records
 from sut.errors import LineError, quote
-from sut.system.text import read_lines, read_pieces
-
-_LINE_END, _SURROGATE = re.compile(r"\r\n?"), re.compile("[\ud800-\udfff]")
+from sut.system.text import read_chunks, read_lines
 
 
-def text_pieces(path: Path, field: str | None) -> Iterator[str]:
+def text_chunks(path: Path, field: str | None) -> Iterator[str]:
     """Without a `field`, any file is plain."""
     if field and has_records(path):
         return (document for _, document in read_documents(path, field))
-    return read_pieces(path)
+    return read_chunks(path)
 
 
 def numbered_lines(path: Path, field: str | None) -> Iterator[tuple[int, str]]:
@@ -34,7 +32,7 @@ def read_documents(path: Path, field: str) -> Iterator[tuple[int, str]]:
             raise LineError(str(path), line, f"there is no field {quote(field)}. {advice}")
         if (text := record[field]) is None or text == "":
             continue
-        if not isinstance(text, str) or _SURROGATE.search(text):
+        if not isinstance(text, str) or SURROGATE.search(text):
             fault = f"the field {quote(field)} is not text. Correct it, or set data.text_field."
             raise LineError(str(path), line, fault)
-        yield line, _LINE_END.sub("\n", text).removesuffix("\n") + "\n"
+        yield line, StringIO(text, newline=None).read().removesuffix("\n") + "\n"

@@ -15,7 +15,7 @@ from jaxtyping import Int
 from sut.config import DataConfig
 from sut.data.cache import cached
 from sut.data.corpus import digest
-from sut.data.documents import text_pieces
+from sut.data.documents import text_chunks
 from sut.data.passages import Passages
 from sut.data.provenance import Span, checksum
 from sut.data.table_files import has_records
@@ -34,7 +34,7 @@ class RunningText:
     spans: Sequence[Span] = ((0, sys.maxsize),)
 
     def __iter__(self) -> Iterator[str]:
-        pieces = (composed(x) for path in self.files for x in text_pieces(path, self.field))
+        pieces = (composed(x) for path in self.files for x in text_chunks(path, self.field))
         done = 0
         for piece in pieces:
             first = bisect_right(self.spans, done, key=itemgetter(1))

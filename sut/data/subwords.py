@@ -4,6 +4,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import chain
@@ -12,6 +13,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from jaxtyping import Bool
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from sut.data.vocabulary import END, SPECIALS, UNKNOWN, Vocabulary, spaced, spelling_bits
 from sut.errors import UserError, quote
@@ -23,10 +25,10 @@ Pieces = Literal["bpe", "unigram", "word"]
 # SentencePiece learns nothing from a sentence with more bytes, or with its mark for the unknown.
 _MAX_BYTES, _RESERVED = 4192, "\u2585"
 _PART = re.compile(rf".{{1,{_MAX_BYTES // 4}}}(?= |$)|.{{{_MAX_BYTES // 4}}}")
-# The protocol buffer `normalizer_spec {name: "nfc"}`. Appended to a model, it sets that one field,
-# which SentencePiece only carries. So the vocabulary itself says how its text is to be read.
-_NFC = b"\x1a\x05\x0a\x03nfc"
-_NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"  # Likewise, `normalizer_spec {add_dummy_prefix: false}`.
+# Appended to a serialised model, each of these sets one field. SentencePiece only carries the
+# normaliser's name, so the vocabulary itself can say how its text is to be read.
+_NFC = ModelProto(normalizer_spec={"name": "nfc"}).SerializeToString()
+_NO_DUMMY_PREFIX = ModelProto(normalizer_spec={"add_dummy_prefix": False}).SerializeToString()
 _FIXED_PIECES = len(SPECIALS) + 256
 _EDIT_BITS = 48  # For where a correction goes, and how much it replaces.
 
@@ -66,11 +68,8 @@ class Subwords(Vocabulary):
         if symbolic:
             options |= {"split_by_unicode_script": False, "split_by_number": False}
         try:
-            try:
+            with suppress(RuntimeError, ValueError):  # The characters may outnumber the pieces.
                 return cls(_train(parts, size, pieces, options))
-            except (RuntimeError, ValueError) as error:
-                if "smaller than required_chars" not in str(error):
-                    raise
             alphabet = (size - _FIXED_PIECES) * 3 // 4  # The rest is for longer pieces.
             return cls(_train(_with_alphabet(parts, alphabet), size, pieces, options))
         except (RuntimeError, ValueError) as error:

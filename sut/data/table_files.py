@@ -17,15 +17,15 @@ from typing import Any, NamedTuple
 import duckdb
 
 from sut.errors import LineError, UserError, first_line, quote
-from sut.system.text import read_pieces
+from sut.system.text import open_text
 
 SEPARATORS = ("\t", ",", ";", "|")
 SAMPLED_ROWS = 1000
+SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can escape one, but UTF-8 cannot hold it.
 _MAX_COLUMNS, _SPARE_COLUMNS = 4096, 8
 _OFFLINE: Any = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-_JOINED_FILES_MARK = re.compile("^\ufeff", re.MULTILINE)
-_ENDING = re.compile("[\r\n]")
-_HIDDEN_RETURN = "\ufdd0"  # A noncharacter, which Unicode keeps for such internal use.
+# DuckDB would end a row at a carriage return, so this noncharacter stands in for one.
+_HIDDEN_RETURN = "\ufdd0"
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _CLOSE_QUOTES = (
     "close each quoted cell, and double any quotation mark within one. If such marks are only "
@@ -92,15 +92,14 @@ def _fetched(result: duckdb.DuckDBPyConnection) -> Iterator[tuple[Any, ...]]:
     return chain.from_iterable(iter(lambda: result.fetchmany(SAMPLED_ROWS), []))
 
 
-def _pieces(path: Path) -> Iterator[str]:
-    """Lines end in `\\n`. A carriage return alone ends one only if it ends the first."""
-    lone_return, held = "", ""
-    for piece in read_pieces(path, keeps_endings=True):
-        piece = (held + piece).replace("\r\n", "\n")
-        held = "\r" * piece.endswith("\r")  # The next piece may begin with its line feed.
-        if not lone_return and (ending := _ENDING.search(piece.removesuffix(held))):
-            lone_return = "\n" if ending[0] == "\r" else _HIDDEN_RETURN
-        yield _JOINED_FILES_MARK.sub("", piece.removesuffix(held).replace("\r", lone_return))
+def _lines(path: Path) -> Iterator[str]:
+    """The first line's ending is the file's. Scraped text has carriage returns within lines."""
+    with open_text(path, newline="") as file:
+        ending = "\r" if file.readline().endswith("\r") else "\n"
+    with open_text(path, newline=ending) as file:
+        for line in file:
+            # Files that were joined have a byte-order mark at the start of each.
+            yield line.removeprefix("\ufeff").rstrip("\r\n")
 
 
 class _DelimitedText:
@@ -110,17 +109,18 @@ class _DelimitedText:
         self._path, self._copy, self._database = path, copy, database
         self._has_quotes = self._has_doubled_quotes = False
         with copy.open("w", encoding="utf-8", newline="") as file:
-            for piece in _pieces(path):
-                file.write(piece)
-                self._has_quotes |= '"' in piece
-                self._has_doubled_quotes |= '""' in piece
+            for line in _lines(path):
+                file.write(line.replace("\r", _HIDDEN_RETURN) + "\n")
+                self._has_quotes |= '"' in line
+                self._has_doubled_quotes |= '""' in line
         with copy.open(encoding="utf-8") as file:
             self._head = list(islice(file, SAMPLED_ROWS))
             file.seek(0)
-            self._lines, self._blank_lines = 0, set()  # DuckDB skips those, and counts no lines.
-            for self._lines, line in enumerate(file, start=1):
+            # DuckDB skips blank lines and numbers none, so they are counted here.
+            self._last_line, self._blank_lines = 0, set()
+            for self._last_line, line in enumerate(file, start=1):
                 if line == "\n":
-                    self._blank_lines.add(self._lines)
+                    self._blank_lines.add(self._last_line)
 
     def rows(self, separator: str, quoted: bool) -> Iterator[Row]:
         line, blank_lines = 1, self._blank_lines
@@ -136,7 +136,8 @@ class _DelimitedText:
                 yield Row(line, cells)
             line += 1 + text.count("\n")
         # DuckDB says nothing of a quoted cell that is still open at the end of the file.
-        if lost := next((n for n in range(line, self._lines + 1) if n not in blank_lines), None):
+        unread = range(line, self._last_line + 1)
+        if lost := next((n for n in unread if n not in blank_lines), None):
             raise LineError(str(self._path), lost, f"this row cannot be read: {_CLOSE_QUOTES}")
 
     def separator(self, dialect: Dialect) -> str:
@@ -274,11 +275,3 @@ def _record(path: Path, line: int, text: str, value: object) -> Record:
     if not isinstance(value, dict):
         raise LineError(str(path), line, f"{quote(text)} is no JSON object. Give one for each row.")
     return line, value
-
-
-def _lines(path: Path) -> Iterator[str]:
-    unfinished = ""
-    for piece in _pieces(path):
-        *whole, unfinished = (unfinished + piece.replace(_HIDDEN_RETURN, "\r")).split("\n")
-        yield from whole
-    yield unfinished

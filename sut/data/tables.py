@@ -12,6 +12,7 @@ from sut.config.schema import NAMED_SEPARATORS
 from sut.data.provenance import Layout
 from sut.data.table_files import (
     SAMPLED_ROWS,
+    SURROGATE,
     Dialect,
     Row,
     filled,
@@ -24,7 +25,6 @@ from sut.system.text import composed
 
 _NAME = re.compile(r"[^\W\d][\w.:/#()-]*( [\w.:/#()-]+){0,2}(?<!\.)")  # What a column is called.
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d%?")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _INDEX_NAMES = ("", "Unnamed: 0", "__index_level_0__")  # As pandas writes its index.
 
 
@@ -104,7 +104,7 @@ class Table:
             for field in fields:
                 if (value := record.get(field)) is None:
                     value = next((x for k, x in record.items() if _key(k) == _key(field)), None)
-                if not isinstance(value, str | int | float) or _SURROGATE.search(str(value)):
+                if not isinstance(value, str | int | float) or SURROGATE.search(str(value)):
                     fault = "is missing" if value is None else "is neither text nor a number"
                     raise self._fault(line, f"the field {quote(field)} {fault}. Correct the line.")
                 cells.append(value if isinstance(value, str) else json.dumps(value))

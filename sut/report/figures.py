@@ -33,9 +33,11 @@ class Picture:
 
     def render(self, file_format: str) -> bytes:
         file = io.BytesIO()
-        with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():
-            if file_format == "svg":  # Its reader has fonts of their own.
-                warnings.filterwarnings("ignore", "Glyph .* missing from")
+        # Matplotlib warns of glyphs that its font lacks, but an SVG is shown in the reader's fonts.
+        quiet = warnings.catch_warnings(
+            action="ignore" if file_format == "svg" else None, category=UserWarning
+        )
+        with matplotlib.rc_context(SETTINGS), quiet:
             figure = Figure(self._size, layout="constrained")
             self._draw(figure)
             figure.savefig(file, format=file_format, metadata=_NO_DATE.get(file_format))

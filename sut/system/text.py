@@ -1,16 +1,20 @@
-"""Reading users' text: UTF-8, with or without a byte-order mark."""
+"""Reading users' text as UTF-8. Python's `utf-8-sig` codec drops a byte-order mark."""
 
 import gzip
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from io import BufferedIOBase
+from contextlib import contextmanager
+from functools import partial
+from io import BufferedIOBase, BytesIO, TextIOWrapper
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from sut.errors import LineError, UserError
 
-MOST_LINE_BYTES = 2**20
+MAX_LINE_BYTES = 2**20
+_ENCODING = "utf-8-sig"
 _NOT_UTF8 = "this is not UTF-8 text. Save it as UTF-8."
 
 
@@ -20,46 +24,37 @@ def composed(text: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    """Any line ending becomes `\\n`."""
+    """The whole file, with every line ending as `\\n`."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding=_ENCODING)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
-        raise LineError(
-            str(path), 1 + error.object.count(b"\n", 0, error.start), _NOT_UTF8
-        ) from error
+        line = 1 + error.object.count(b"\n", 0, error.start)
+        raise LineError(str(path), line, _NOT_UTF8) from error
 
 
 def read_lines(path: Path) -> Iterator[str]:
     """The lines of a plain or `.gz` file. Only a line feed ends one: corpora hold U+2028 too."""
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            for _, lines in stream_lines(file):
-                yield from lines
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UserError(f"cannot read {path}: {cause}. Check the file.") from error
-    except UserError as error:
-        raise UserError(f"{path}, {error}") from error
+    with _opened(path) as file:
+        yield from _decoded_lines(file, str(path), first_line=1)
 
 
-def read_pieces(path: Path, keeps_endings: bool = False) -> Iterator[str]:
-    """A plain or `.gz` file in pieces, of whole lines where it can. Endings become `\\n`."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    line = 1
+def read_chunks(path: Path) -> Iterator[str]:
+    """A plain or `.gz` file in chunks that end with a line, unless that line is very long."""
+    with open_text(path) as file:
+        while chunk := file.read(2**16) + file.readline(2**16):
+            yield chunk
+
+
+@contextmanager
+def open_text(path: Path, newline: str | None = None) -> Iterator[TextIOWrapper]:
+    """Python's `open` for a plain or `.gz` file, with its faults as messages."""
     try:
-        with opener(
-            path, "rt", encoding="utf-8-sig", newline="" if keeps_endings else None
-        ) as file:
-            while piece := file.read(2**16) + file.readline(2**16):
-                yield piece
-                line += piece.count("\n")
+        with _opened(path) as raw, TextIOWrapper(raw, _ENCODING, newline=newline) as file:
+            yield file
     except UnicodeDecodeError as error:
-        raise UserError(f"{path}, at or after line {line}: {_NOT_UTF8}") from error
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise UserError(f"cannot read {path}: {cause}. Check the file.") from error
+        raise _not_utf8(path) from error
 
 
 def encode_lines(
@@ -78,34 +73,52 @@ def encode_lines(
 
 
 def stream_lines(stream: BufferedIOBase) -> Iterator[tuple[int, list[str]]]:
-    """The whole lines that have arrived, with the number of the first.
+    """The lines that have arrived so far, with the number of the first.
 
-    So a file comes in large pieces, and a person or program that waits for each answer gets it.
+    A file comes in large batches, and a person or program that waits for each answer gets it.
     """
-    number, unfinished = 1, b""
-    while piece := stream.read1(MOST_LINE_BYTES):
-        arrived = unfinished + piece
-        if len(arrived.partition(b"\n")[0]) > MOST_LINE_BYTES:
-            raise UserError(
-                f"line {number} is too long: over {MOST_LINE_BYTES:,} bytes. Shorten it."
-            )
-        whole, newline, unfinished = arrived.rpartition(b"\n")
-        if newline:
-            yield from _decode(whole, number)
-            number += whole.count(b"\n") + 1
-    if number == 1 and b"\r" in unfinished.strip():
-        raise LineError("", 1, "carriage returns alone divide this text. Save it with line feeds.")
-    if unfinished:
-        yield from _decode(unfinished, number)
+    first_line = 1
+    while arrived := stream.read1(MAX_LINE_BYTES):
+        if not arrived.endswith(b"\n"):
+            arrived += stream.readline(MAX_LINE_BYTES)
+        lines: list[str] = []
+        try:
+            lines.extend(_decoded_lines(BytesIO(arrived), "", first_line))
+        except UserError:
+            if lines:  # The lines before a bad one are still answered.
+                yield first_line, lines
+            raise
+        yield first_line, lines
+        first_line += len(lines)
 
 
-def _decode(lines: bytes, number: int) -> Iterator[tuple[int, list[str]]]:
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
-        text = lines.decode()
-    except UnicodeDecodeError as error:
-        good, newline, _ = lines[: error.start].rpartition(b"\n")
-        if newline:
-            yield from _decode(good, number)
-        raise LineError("", number + lines.count(b"\n", 0, error.start), _NOT_UTF8) from error
-    # Files that were joined have a byte-order mark at the start of a later line too.
-    yield number, [line.removeprefix("\ufeff").removesuffix("\r") for line in text.split("\n")]
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"cannot read {path}: {cause}. Check the file.") from error
+
+
+def _not_utf8(path: Path) -> LineError:
+    """The decoder works on blocks, so a second pass finds the line."""
+    with _opened(path) as file:
+        is_intact = (line.decode(errors="ignore").encode() == line for line in file)
+        return LineError(str(path), 1 + sum(takewhile(bool, is_intact)), _NOT_UTF8)
+
+
+def _decoded_lines(file: BufferedIOBase, origin: str, first_line: int) -> Iterator[str]:
+    lines = iter(partial(file.readline, MAX_LINE_BYTES + 1), b"")
+    for number, line in enumerate(lines, start=first_line):
+        if len(line) > MAX_LINE_BYTES:
+            fault = f"line {number} is too long: over {MAX_LINE_BYTES:,} bytes. Shorten it."
+            raise UserError(f"{origin}, {fault}" if origin else fault)
+        if number == 1 and not line.endswith(b"\n") and b"\r" in line.strip():
+            fault = "carriage returns alone divide this text. Save it with line feeds."
+            raise LineError(origin, 1, fault)
+        try:
+            yield line.decode(_ENCODING).rstrip("\r\n")
+        except UnicodeDecodeError as error:
+            raise LineError(origin, number, _NOT_UTF8) from error
