@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Array, Int
 
-from sut.config import Config, DecodeConfig, ModelConfig
+from sut.config import DecodeConfig, ModelConfig
 from sut.config.schema import MAX_LENGTH, MAX_NEW_TOKENS
 from sut.data.examples import Examples
 from sut.errors import LineError, UserError
@@ -62,22 +62,24 @@ def check_examples(config: ModelConfig, examples: Examples, origin: str = "targe
         raise LineError(origin, row + 1, f"{fault}. Give one for each token of the source.")
 
 
-def longer_answers_advice(config: Config) -> str:
-    model, keys = config.model, "decode.length_extra or decode.length_ratio"
-    if config.decode.max_new_tokens is not None:
+def longer_answers_advice(model: ModelConfig, decode: DecodeConfig) -> str:
+    keys = "decode.length_extra or decode.length_ratio"
+    if decode.max_new_tokens is not None:
         keys = "decode.max_new_tokens"
     masks = ", within the masks of model.attention.pattern" if model.attention.max_tokens else ""
     return f"Raise {keys}{masks}."
 
 
-def warn_of_long_references(config: Config, split: str, examples: Examples) -> None:
-    limits = answer_limits(config.model, config.decode, examples.source.lengths)
+def warn_of_long_references(
+    model: ModelConfig, decode: DecodeConfig, split: str, examples: Examples
+) -> None:
+    limits = answer_limits(model, decode, examples.source.lengths)
     # An answer that ends just at the limit cannot be told from one that was cut there.
     excess = examples.target.lengths + 1 - limits
     if count := np.count_nonzero(excess > 0):
-        key = "length_extra" if config.decode.max_new_tokens is None else "max_new_tokens"
-        enough = getattr(config.decode, key) + excess.max()
-        advice = f"{longer_answers_advice(config)} decode.{key}={enough} would fit them all."
+        key = "length_extra" if decode.max_new_tokens is None else "max_new_tokens"
+        enough = getattr(decode, key) + excess.max()
+        advice = f"{longer_answers_advice(model, decode)} decode.{key}={enough} would fit them all."
         if key == "max_new_tokens" and enough > MAX_NEW_TOKENS:
             advice = f"No answer can have over {MAX_NEW_TOKENS:,} tokens, so shorten the longest."
         warn(

@@ -3,15 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 from jaxtyping import Bool
+from pydantic import BaseModel
 
 from sut.errors import UserError
+from sut.system.text import read_text
 
 SPECIALS = ("<unk>", "<s>", "</s>")
 UNKNOWN, START, END = range(3)
+Stored = TypeVar("Stored", bound=BaseModel)
 
 
 class Vocabulary(ABC):
@@ -81,6 +84,14 @@ class Vocabulary(ABC):
     def stored_type(self) -> np.dtype:
         """For arrays of its ids."""
         return np.dtype("<u2" if len(self) <= 2**16 else "<u4")
+
+
+def read_stored(kind: type[Stored], path: Path) -> Stored:
+    """A JSON file that a task wrote into a run, such as its labels."""
+    try:
+        return kind.model_validate_json(read_text(path))
+    except ValueError as error:
+        raise UserError(f"{path} is damaged. Restore it from a copy.") from error
 
 
 def spelling_bits(texts: Iterable[str]) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 
 from sut.config import Config
 from sut.config.files import flatten
+from sut.data.corpus import digest
 from sut.errors import UserError, quote
 from sut.system.files import Location, is_remote, local_path
 from sut.system.remote import exists, local_copy
@@ -79,17 +80,12 @@ def _named(path: str, data_files: Sequence[str], is_content: bool) -> str:
 
 def _with_hash(path: Path, is_content: bool) -> str:
     if path.is_file():
-        return f"{path.name} (sha256 {_digest(path)[:_HASH_DIGITS]})"
+        return f"{path.name} (sha256 {digest(path)[:_HASH_DIGITS]})"
     if not (is_content and path.is_dir()):
         return path.name
     files = sorted(x for x in path.rglob("*") if x.is_file())
-    listing = b"".join(os.fsencode(f"{_digest(x)}  {x.relative_to(path)}\n") for x in files)
+    listing = b"".join(os.fsencode(f"{digest(x)}  {x.relative_to(path)}\n") for x in files)
     return f"{path.name} (sha256 {hashlib.sha256(listing).hexdigest()[:_HASH_DIGITS]})"
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _map_text(function: Callable[[str], Any], value: Any) -> Any:

@@ -11,7 +11,7 @@ from sacrebleu import BLEU, CHRF
 
 from sut.data.examples import Indices
 from sut.errors import UserError
-from sut.tasks.interface import References
+from sut.tasks.scoring import References
 
 _COMPOUND = re.compile(r"(\S)-(\S)")
 # Languages written without spaces: ISO 639 codes, ISO 15924 scripts, names and common stand-ins.

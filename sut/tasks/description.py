@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sut.tasks.scoring import Scoring
+
 WORD_TYPES = {
     "start": "<s>|<start>",
     "end": "</s>",
@@ -49,3 +51,23 @@ class Published(NamedTuple):
     size: int  # A split of another size is some other data, and is not compared.
     metric: str  # The one of our scores that theirs match.
     scores: Mapping[str, float]  # By model.
+
+
+class Reporting(Scoring):
+    """The side of a task that a report uses."""
+
+    def describe(self) -> Description:
+        return Description()
+
+    def judge(self, output: str, reference: str) -> Verdict:
+        """Whether one answer is wrong. It is not asked of a task that is scored by likelihood."""
+        share = float(output.split() == reference.split())
+        if self.metric == "accuracy":
+            share = self.score([output], [reference])["accuracy"]
+        if 0 < share < 1:
+            return Verdict(True, f"{min(share, 0.99):.0%} right")
+        return Verdict(bool(share == 0), "right" if share else "wrong")
+
+    def published(self, split: str) -> Published | None:
+        """Scores to show beside ours, if this split may be a published test set."""
+        return None

@@ -6,20 +6,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from sut.config import Config
 from sut.data.corpus import Place, TextPair, Written
 from sut.data.documents import numbered_lines
-from sut.data.examples import Examples, Sequences
+from sut.data.examples import Examples
 from sut.data.preparing import Preparation
 from sut.data.table_files import has_records
 from sut.data.vocabulary import START
-from sut.errors import UserError
-from sut.tasks.code_length import CodeLength, perplexity
 from sut.tasks.description import Description
 from sut.tasks.interface import Task
-from sut.tasks.running_text import RunningTextTask, text_field
+from sut.tasks.language_model import LanguageModelTask, after_start_token, perplexity
+from sut.tasks.running_text import RunningTextTask
 from sut.tasks.text_task import FILE_KEYS, TEXT_KEYS, TextTask
 
 
@@ -37,13 +34,10 @@ class _Lines:
         return ((path, n) for path in self.files for n, _ in numbered_lines(path, self.field))
 
 
-class LanguageTask(TextTask):
+class LanguageTask(LanguageModelTask):
     """An input is a prompt, and its output is the rest of the line."""
 
-    PIECES = "bpe"
     metric = "perplexity"
-    scored_by_likelihood = True
-    points_per_unit = -1
     layouts = ("decoder",)
     data_keys = (*FILE_KEYS, "block_size", "text_field", *TEXT_KEYS)
     settled_keys = ("block_size", *TextTask.settled_keys)
@@ -53,33 +47,24 @@ class LanguageTask(TextTask):
         return (RunningTextTask if config.data.block_size else cls)(config, stored)
 
     def read(self, split: str) -> Written:
-        return _Lines(self.files(split, "a text file"), text_field(self))
+        return _Lines(self.files(split, "a text file"), self.text_field)
 
     def examples(self, split: str) -> Examples:
-        lines = super().examples(split).target
-        ones = np.ones(len(lines), np.int64)
-        return Examples(Sequences(np.array([START], np.int32), 0 * ones, ones), lines)
+        return after_start_token(super().examples(split).target)
 
     def encode(self, line: str) -> list[int]:
         return [START, *self.encode_target(line)[:-1]]
 
-    def score(self, outputs: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
-        raise UserError("perplexity needs the model, and not its outputs. Leave out --hypotheses.")
-
     def score_likelihood(
         self, log_probability: float, tokens: int, lines: Sequence[str]
     ) -> dict[str, Any]:
-        return {"perplexity": perplexity(self._code_length.bits(log_probability, lines), tokens)}
+        return {"perplexity": perplexity(self.code_length(log_probability, lines), tokens)}
 
     @cached_property
     def _preparation(self) -> Preparation:
         corpus = self.training_corpus()
-        field = text_field(self) if any(map(has_records, corpus.files)) else None
+        field = self.text_field if any(map(has_records, corpus.files)) else None
         return Preparation(corpus, self.config, held_out=self._share, text_field=field)
-
-    @cached_property
-    def _code_length(self) -> CodeLength:
-        return CodeLength(self.vocabulary)
 
     def describe(self) -> Description:
         return replace(

@@ -19,26 +19,18 @@ from sut.data.running_text import RunningText, TextPreparation, cut_into_blocks
 from sut.data.splitting import require_known_split
 from sut.data.text_splitting import TextSplit, held_out_as_before
 from sut.data.vocabulary import END, START, Vocabulary
-from sut.errors import UserError, quote
-from sut.tasks.code_length import CodeLength, perplexity
+from sut.errors import LineError, UserError, quote
 from sut.tasks.description import Description
 from sut.tasks.interface import HeldOut
-from sut.tasks.text_task import TextTask
+from sut.tasks.language_model import LanguageModelTask, after_start_token, perplexity
 
 _SPACING = "a\n\nb  c"
 
 
-def text_field(task: TextTask) -> str | None:
-    return None if task.provenance.notes.takes_raw_text else task.config.text_field
-
-
-class RunningTextTask(TextTask):
+class RunningTextTask(LanguageModelTask):
     """Each block, like each prompt, follows a start token. Prompt and output join exactly."""
 
-    PIECES = "bpe"
     metric = "bits_per_character"
-    scored_by_likelihood = True
-    points_per_unit = -1
     block_size: int
 
     def __init__(self, config: Config, stored: Path | None) -> None:
@@ -75,13 +67,15 @@ class RunningTextTask(TextTask):
             blocks = self._blocks[0]
         else:
             blocks = Sequences.of(list(map(self.encode_target, self.held_out(split).inputs)))
-        ones = np.ones(len(blocks), np.int64)
-        return Examples(Sequences(np.array([START], np.int32), 0 * ones, ones), blocks)
+        return after_start_token(blocks)
 
     def held_out(self, split: str) -> HeldOut:
         text = self._text(split)
         blocks = self._held_out[split] = cut_into_blocks(text, self.vocabulary, self.block_size)
         return HeldOut(blocks, blocks, f"the blocks of {text.files[0]}")
+
+    def located(self, split: str, error: LineError) -> LineError:
+        return error  # A block has no line of its own.
 
     def encode(self, line: str) -> list[int]:
         return [START, *self.encode_target(line)]
@@ -105,13 +99,10 @@ class RunningTextTask(TextTask):
         """Some vocabularies would drop a space that opens a text."""
         return self.decode([*source, *answer])[len(self.decode(source)) :]
 
-    def score(self, outputs: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
-        raise UserError("bits need the model, and not its outputs. Leave out --hypotheses.")
-
     def score_likelihood(
         self, log_probability: float, tokens: int, lines: Sequence[str]
     ) -> dict[str, Any]:
-        bits = self._code_length.bits(log_probability, lines)
+        bits = self.code_length(log_probability, lines)
         return {
             "bits_per_character": bits / sum(map(len, lines)),
             "perplexity": perplexity(bits, tokens),
@@ -127,7 +118,7 @@ class RunningTextTask(TextTask):
         )
 
     def read(self, split: str) -> RunningText:  # type: ignore[override]
-        return RunningText(self.files(split, "a text file"), text_field(self))
+        return RunningText(self.files(split, "a text file"), self.text_field)
 
     @cached_property
     def row_keys(self) -> Keys:
@@ -185,10 +176,6 @@ class RunningTextTask(TextTask):
     @cached_property
     def _passages(self) -> Passages:
         return TextPreparation(self.read("train"), self.config).passages()
-
-    @cached_property
-    def _code_length(self) -> CodeLength:
-        return CodeLength(self.vocabulary)
 
     @cached_property
     def _text_preparation(self) -> TextPreparation:

@@ -1,14 +1,15 @@
 """SCAN (Lake and Baroni, 2018): from a command to its actions, which are longer in the test."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import compress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+
 from sut.config import DataConfig
 from sut.config.part_settings import ScanSettings
-from sut.data.corpus import Place, TextPair, Written, plain_or_gzipped
+from sut.data.corpus import Share, Written, plain_or_gzipped
 from sut.data.examples import Examples
 from sut.data.provenance import Keys
 from sut.data.subwords import Pieces
@@ -16,28 +17,6 @@ from sut.errors import UserError
 from sut.tasks.description import Description
 from sut.tasks.tables import Seq2SeqTask
 from sut.tasks.text_task import TEXT_KEYS
-
-
-@dataclass(frozen=True)
-class _ByLength:
-    """The pairs with more than `cutoff` words in their target, or else the rest."""
-
-    corpus: Written
-    cutoff: int
-    longer: bool
-
-    @property
-    def files(self) -> Sequence[Path]:
-        return self.corpus.files
-
-    def __iter__(self) -> Iterator[TextPair]:
-        return filter(self._takes, self.corpus)
-
-    def places(self, side: int) -> Iterator[Place]:
-        return compress(self.corpus.places(side), map(self._takes, self.corpus))
-
-    def _takes(self, pair: TextPair) -> bool:
-        return (len(pair[1].split()) > self.cutoff) == self.longer
 
 
 class ScanTask(Seq2SeqTask):
@@ -63,15 +42,17 @@ class ScanTask(Seq2SeqTask):
         return [plain_or_gzipped(f"{self.config.path}/{split}.tsv")]
 
     def corpus(self, split: str) -> Written:
+        """With a cutoff, `valid` is the training pairs that have more actions than that."""
         if split == "test" or self._cutoff is None:
             return self.read(split)
-        kept = _ByLength(self.read("train"), self._cutoff, longer=split == "valid")
-        if next(iter(kept), None) is None:
+        corpus = self.read("train")
+        is_long = np.array([len(actions.split()) > self._cutoff for _, actions in corpus], bool)
+        if not (taken := is_long == (split == "valid")).any():
             raise UserError(
                 f"data.scan.cutoff={self._cutoff} leaves the {split} split empty. "
-                f"{'Lower' if kept.longer else 'Raise'} it."
+                f"{'Lower' if split == 'valid' else 'Raise'} it."
             )
-        return kept
+        return Share(corpus, taken)
 
     def training_keys(self, examples: Examples | None) -> Keys:
         return self.input_keys(command for command, _ in self.corpus("train"))

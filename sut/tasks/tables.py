@@ -21,11 +21,11 @@ from sut.data.provenance import Keys, Layout, Provenance
 from sut.data.subwords import Pieces
 from sut.data.table_cache import MAX_LABELS, CachedTables, examples_of
 from sut.data.tables import Example, Table
-from sut.data.vocabulary import END, START, spaced
+from sut.data.vocabulary import END, START, read_stored, spaced
 from sut.errors import UserError, quote
 from sut.model import VocabSpec
 from sut.system.printable import warn
-from sut.system.text import composed, read_text
+from sut.system.text import composed
 from sut.tasks.description import Description
 from sut.tasks.interface import HeldOut
 from sut.tasks.text_task import FILE_KEYS, TEXT_KEYS, TextTask
@@ -177,7 +177,7 @@ class ClassificationTask(Seq2SeqTask):
 
     def __init__(self, config: Config, stored: Path | None) -> None:
         super().__init__(config, stored)
-        self._known = stored and _read_labels(stored / LABELS_FILE)
+        self._known = stored and read_stored(_Labels, stored / LABELS_FILE)
         self._texts = self._known.texts if self._known else max(len(self._fields), 1)
         if self._texts == 1 and (name := config.model.pair_encoder) != "joint":
             raise UserError(
@@ -299,10 +299,3 @@ class ClassificationTask(Seq2SeqTask):
         folded = Counter(map(str.casefold, self.labels))
         loose = {x.casefold(): n for n, x in enumerate(self.labels) if folded[x.casefold()] == 1}
         return loose | {label: number for number, label in enumerate(self.labels)}
-
-
-def _read_labels(path: Path) -> _Labels:
-    try:
-        return _Labels.model_validate_json(read_text(path))
-    except ValueError as error:
-        raise UserError(f"{path} is damaged. Restore it from a copy.") from error

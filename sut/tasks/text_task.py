@@ -62,7 +62,8 @@ class TextTask(Task):
     MOST_DROPPED: ClassVar[float] = 0.5  # The share of pairs that a default may leave out.
 
     def __init__(self, config: Config, stored: Path | None) -> None:
-        self.settings, self.config = config, config.data
+        self.config = config.data
+        self._model, self._train, self._decode = config.model, config.train, config.decode
         self._tokenizer = Tokenizer(config.data, self.PIECES, bool(self.block_size), self.SYMBOLIC)
         self._given = self._tokenizer.given(stored)
         self._has_begun = stored is not None and not config.train.init_from
@@ -151,9 +152,9 @@ class TextTask(Task):
         warn_of_loss(self.config, report)
         warn_of_unknown(training.source.tokens, "train")
         warn_of_unknown(examples["valid"].source.tokens, "valid")
-        if "decoder" in self.settings.model.stacks and not self.scored_by_likelihood:
+        if "decoder" in self._model.stacks and not self.scored_by_likelihood:
             for split, pairs in examples.items():
-                warn_of_long_references(self.settings, split, pairs)
+                warn_of_long_references(self._model, self._decode, split, pairs)
         return {name: value for name, value in report.items() if name != "longest_kept"}
 
     def store(self, folder: Path) -> None:
@@ -172,8 +173,6 @@ class TextTask(Task):
         return HeldOut([s for s, _ in pairs], [t for _, t in pairs], str(corpus.files[0]))
 
     def located(self, split: str, error: LineError) -> LineError:
-        if self.block_size:
-            return error
         return self._fault(split, 0, error.line - 1, error.fault)
 
     def encode(self, line: str) -> list[int]:
@@ -223,7 +222,7 @@ class TextTask(Task):
     def _require_room_in_a_batch(self, training: Examples) -> None:
         """`check_batch_size`, with the file and line."""
         try:
-            check_batch_size(training, self.settings.train)
+            check_batch_size(training, self._train)
         except UserError as error:
             if not (longest := self._training[1].get("longest_kept")):
                 raise

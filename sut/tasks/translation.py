@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from sacrebleu import sentence_chrf
 
-from sut.config import DataConfig
+from sut.config import Config, DataConfig
 from sut.data.corpus import ParallelFiles, Written, find_files
 from sut.data.examples import Indices
 from sut.errors import UserError
 from sut.tasks import published
 from sut.tasks.bleu import bleu_resampler, make_bleu, translation_scores
 from sut.tasks.description import Description, Published, Verdict
-from sut.tasks.interface import References
+from sut.tasks.scoring import References
 from sut.tasks.text_task import FILE_KEYS, PAIR_KEYS, TextTask
 
 LEAST_CHRF = 50  # Few translations equal their reference, so an error is one that scores less.
@@ -29,6 +30,10 @@ class TranslationTask(TextTask):
     def data_files(cls, data: DataConfig) -> Iterator[str]:
         prefixes = filter(None, [*(data.train or "").split(","), data.valid, data.test])
         return (f"{x}.{side}" for x in prefixes for side in (data.source_lang, data.target_lang))
+
+    def __init__(self, config: Config, stored: Path | None) -> None:
+        super().__init__(config, stored)
+        self._bleu_tokenizer = config.eval.bleu_tokenizer
 
     @property
     def metrics(self) -> dict[str, int]:
@@ -60,7 +65,7 @@ class TranslationTask(TextTask):
         return self._from_tensorflow_datasets(self._dataset, split, languages)
 
     def prepare(self) -> dict[str, Any]:
-        make_bleu(self.settings.eval.bleu_tokenizer)  # Fails now if its package is missing.
+        make_bleu(self._bleu_tokenizer)  # Fails now if its package is missing.
         return super().prepare()
 
     def score(self, outputs: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
@@ -76,7 +81,7 @@ class TranslationTask(TextTask):
 
     def _for_scoring(self, outputs: Sequence[str], references: References) -> tuple[Any, ...]:
         outputs, *sets = ([self.normalised(x) for x in lines] for lines in (outputs, *references))
-        return outputs, sets, self.config.target_lang, self.settings.eval.bleu_tokenizer
+        return outputs, sets, self.config.target_lang, self._bleu_tokenizer
 
     def describe(self) -> Description:
         return replace(

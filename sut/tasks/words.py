@@ -1,6 +1,5 @@
 """A base for users' own tasks, whose inputs and answers are words with spaces between them."""
 
-import json
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,9 +11,10 @@ from pydantic import BaseModel
 
 from sut.config import Config
 from sut.data.examples import Examples, Sequences
+from sut.data.vocabulary import read_stored
 from sut.errors import UserError, quote
 from sut.model import VocabSpec
-from sut.system.text import encode_lines, read_text
+from sut.system.text import encode_lines
 from sut.tasks.interface import HeldOut, Task
 
 FILE_NAME = "words.json"
@@ -117,11 +117,7 @@ class WordTask(Task):
     @cached_property
     def _words(self) -> _Words:
         if self._stored:
-            path = self._stored / FILE_NAME
-            try:
-                return _Words(**json.loads(read_text(path)))
-            except (ValueError, TypeError) as error:
-                raise UserError(f"{path} is damaged. Restore it from a copy.") from error
+            return read_stored(_Words, self._stored / FILE_NAME)
         pairs = self._pairs("train")
         inputs, answers = ({w for pair in pairs for w in pair[side].split()} for side in (0, 1))
         others = inputs - answers | {START, END} - answers

@@ -31,11 +31,11 @@ def inputs(task, split):
     return {source for source, _ in task.corpus(split)}
 
 
-def stored(task, folder):
+def stored(config, folder, task=None):
     """A run as training leaves it, but for the weights."""
-    run = RunFolder(folder)
+    run, task = RunFolder(folder), task or make_task(config)
     folder.mkdir()
-    run.write_config(task.settings)
+    run.write_config(config)
     task.store(folder)
     task.provenance = task.provenance_after(None)
     task.provenance.store(folder)
@@ -58,8 +58,8 @@ def case(request, tmp_path):
         return write(tmp_path / "train.tsv", rows)
 
     keys = {"train": save(ROWS), "cache": tmp_path, "tokenizer": "word", "valid_fraction": 0.1}
-    task = make_task(load_config(request.param, {"data": keys}))
-    return SimpleNamespace(task=task, save=save, run=stored(task, tmp_path / "run"))
+    task = make_task(config := load_config(request.param, {"data": keys}))
+    return SimpleNamespace(task=task, save=save, run=stored(config, tmp_path / "run", task))
 
 
 def test_valid_survives_sorting_editing_and_another_fraction(case):
@@ -80,11 +80,11 @@ def test_valid_survives_sorting_editing_and_another_fraction(case):
 def test_fine_tuning_holds_out_nothing_that_its_origin_had(case, tmp_path):
     trained = inputs(case.task, "train")
     case.save([*sorted(ROWS), *((f"new{n}", "a") for n in range(20))])
-    tuned = inherit_task(case.run, case.run.read_config(["data.valid_fraction=0.2"]))
+    tuned = inherit_task(case.run, config := case.run.read_config(["data.valid_fraction=0.2"]))
     valid = inputs(tuned, "valid")
     assert len(valid) == 24
     assert not valid & trained
-    resumed = reopened(stored(tuned, tmp_path / "tuned"))
+    resumed = reopened(stored(config, tmp_path / "tuned", tuned))
     assert resumed.examples("train").fingerprint() == tuned.examples("train").fingerprint()
     assert inputs(resumed, "valid") == valid
 
@@ -107,14 +107,14 @@ def test_every_tenth_row_is_found_again_after_sorting():
 
 
 @pytest.fixture
-def table_task(tmp_path):
+def table_config(tmp_path):
     test = write(tmp_path / "test.tsv", [("a", "new"), *(x[::-1] for x in ROWS)], ("label", "text"))
     keys = {"train": write(tmp_path / "train.tsv", ROWS), "test": test, "cache": tmp_path / "cache"}
-    return make_task(load_config("classify-small", {"data": keys | {"tokenizer": "word"}}))
+    return load_config("classify-small", {"data": keys | {"tokenizer": "word"}})
 
 
-def test_a_users_split_is_scored_as_given_with_what_training_had(table_task, tmp_path, command):
-    stored(table_task, tmp_path / "run")
+def test_a_users_split_is_scored_as_given_with_what_training_had(table_config, tmp_path, command):
+    stored(table_config, tmp_path / "run")
     (tmp_path / "train.tsv").unlink()
     (answers := tmp_path / "answers").write_text("a\n" * 101)
     scoring = ("eval", tmp_path / "run", "--split", "test", "--hypotheses", answers)
@@ -131,10 +131,10 @@ def test_a_task_without_keys_of_its_own_counts_by_its_tokens():
     assert task.seen_in_training([trained, f"{trained} {trained}"]) == 1
 
 
-def test_an_export_has_names_and_hashes_but_no_paths(table_task, tmp_path):
-    stored(table_task, tmp_path / "run")
+def test_an_export_has_names_and_hashes_but_no_paths(table_config, tmp_path):
+    stored(table_config, tmp_path / "run", table_task := make_task(table_config))
     export, train = ExportFolder(tmp_path / "export"), tmp_path / "train.tsv"
-    export.write(table_task.settings, table_task, {}, [1])
+    export.write(table_config, table_task, {}, [1])
     assert not any(str(tmp_path).encode() in x.read_bytes() for x in export.path.iterdir())
     listed = json.loads(export.marker.read_text())["data"]["train"]
     assert listed == [
@@ -159,7 +159,7 @@ def old_run(tmp_path, monkeypatch):
     keys = {"train": write(tmp_path / "share.tsv", trained), "valid": train}
     config = load_config("seq2seq-small", {"data": keys | {"cache": tmp_path, "tokenizer": "char"}})
     task = make_task(config)
-    run = stored(task, tmp_path / "run")
+    run = stored(config, tmp_path / "run", task)
     progress = SimpleNamespace(data_fingerprint=task.examples("train").fingerprint())
     monkeypatch.setattr(Checkpoints, "latest", lambda self: progress)
     run.write_config(load_config(config, {"data": {"train": train, "valid": None}}))
@@ -174,19 +174,8 @@ def test_an_old_run_keeps_its_columns_spelling_and_split(old_run, tmp_path):
     task = reopened(old_run.run, f"data.train={moved}")
     assert list(task.corpus("valid")) == old_run.valid
     assert task.seen_in_training([text for text, _ in ROWS]) == 90
-    tuned = inherit_task(
-        old_run.run,
-        old_run.run.read_config(
-            {
-                "data": {
-                    "train": moved,
-                    "input_field": "text",
-                    "target_field": "label",
-                    "valid_fraction": 0.5,
-                }
-            }
-        ),
-    )
+    keys = {"train": moved, "input_field": "text", "target_field": "label", "valid_fraction": 0.5}
+    tuned = inherit_task(old_run.run, old_run.run.read_config({"data": keys}))
     assert list(tuned.corpus("valid")) == old_run.valid
 
 

@@ -37,7 +37,7 @@ def training(task):
 
 def test_a_trained_model_scores_the_text_that_it_held_out_or_refuses(tmp_path):
     text = lines()
-    run = stored(make_task(config(tmp_path, text)), tmp_path / "run")
+    run = stored(config(tmp_path, text), tmp_path / "run")
     for same in (text, text + text[:100]):
         config(tmp_path, same)
         assert valid(reopened(run)) == "".join(text[270:])
@@ -51,7 +51,7 @@ def test_a_trained_model_scores_the_text_that_it_held_out_or_refuses(tmp_path):
 
 def test_given_text_is_scored_whole_and_its_blocks_from_training_are_counted(tmp_path):
     text = lines(length=31)
-    run = stored(make_task(config(tmp_path, text)), tmp_path / "run")
+    run = stored(config(tmp_path, text), tmp_path / "run")
     (given := tmp_path / "given.txt").write_text("".join(text[:10] + lines(20, 31, seed=1)))
     task = reopened(run, f"data.valid={given}")
     blocks = task.held_out("valid").inputs
@@ -71,13 +71,13 @@ def test_copies_of_the_held_out_text_are_not_trained_on(tmp_path):
 @pytest.mark.parametrize("length", [6, 30, 100])
 def test_fine_tuning_holds_out_nothing_that_its_origin_trained_on(tmp_path, length):
     text = lines(length=length)
-    origin = stored(make_task(config(tmp_path, text)), tmp_path / "origin")
+    origin = stored(config(tmp_path, text), tmp_path / "origin")
     for fraction in (0.1, 0.15, 0.5):
         task = inherit_task(origin, config(tmp_path, text, valid_fraction=fraction))
         assert valid(task) == "".join(text[270:])
-    task = inherit_task(origin, config(tmp_path, sorted(text), valid_fraction=0.3))
+    task = inherit_task(origin, tuning := config(tmp_path, sorted(text), valid_fraction=0.3))
     assert set(valid(task).splitlines(True)) == set(sorted(text)[210:]) & set(text[270:])
-    assert valid(reopened(stored(task, tmp_path / "tuned"))) == valid(task)
+    assert valid(reopened(stored(tuning, tmp_path / "tuned", task))) == valid(task)
     with pytest.raises(sut.UserError, match="trained on all the text"):
         valid(inherit_task(origin, config(tmp_path, text[:200])))
     other = lines(length=length + 1, seed=1)
@@ -86,7 +86,7 @@ def test_fine_tuning_holds_out_nothing_that_its_origin_trained_on(tmp_path, leng
 
 def test_a_text_of_one_line_is_known_again_after_a_cut(tmp_path):
     text = lines(1, 20_000)[0]
-    origin = stored(make_task(config(tmp_path, text)), tmp_path / "origin")
+    origin = stored(config(tmp_path, text), tmp_path / "origin")
     found = valid(inherit_task(origin, config(tmp_path, text[777:], valid_fraction=0.5)))
     assert 1500 < len(found) <= 2001
     assert text.endswith(found)
@@ -95,9 +95,10 @@ def test_a_text_of_one_line_is_known_again_after_a_cut(tmp_path):
 def test_an_earlier_run_keeps_its_reading_and_its_split_while_its_file_does(tmp_path, monkeypatch):
     records = [json.dumps({"text": line}) + "\n" for line in lines()[:100]]
     raw, cut = "".join(records), 90 * len(records[0])
-    first = make_task(config(tmp_path, raw, "a.jsonl"))
+    first = make_task(settings := config(tmp_path, raw, "a.jsonl"))
     first.provenance = first.provenance.noting(takes_raw_text=True)
-    run, ids = stored(first, tmp_path / "run"), first.vocabulary.encode_running(raw[:cut])
+    run = stored(settings, tmp_path / "run", first)
+    ids = first.vocabulary.encode_running(raw[:cut])
     for name in PROVENANCE_FILES:
         (run.path / name).unlink()
     blocks = Sequences.of([ids[n : n + 64] for n in range(0, len(ids), 64)])

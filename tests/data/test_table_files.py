@@ -232,7 +232,7 @@ def test_a_table_is_parsed_once_and_then_not_at_all(task_of, monkeypatch):
     monkeypatch.setattr("sut.data.tables.read_rows", lambda *x: parsed.append(x) or read_rows(*x))
     for _ in range(2):
         task = task_of("classify-small", train=HEADED)
-        prepare_and_check(task, task.settings)
+        prepare_and_check(task, load_config("classify-small"))
         task.held_out("valid")
         assert len(parsed) == 1
 

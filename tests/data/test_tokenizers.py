@@ -19,10 +19,10 @@ PAIRS = number_pairs(200, 0)
 TEXT = "".join(f"{a}:\n\t{b}  ✓\n\n" for a, b in dict.fromkeys(PAIRS))
 
 
-def translation(folder, *settings):
+def translation(folder, *settings, stored=None):
     prefix = write_parallel(folder / "train", PAIRS)
     paths = [f"data.train={prefix}", "data.valid_fraction=0.1", f"data.cache={folder}"]
-    return make_task(load_config("translate-small", [*paths, *settings]))
+    return make_task(load_config("translate-small", [*paths, *settings]), stored)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,8 @@ def test_a_small_alphabet_gets_a_small_vocabulary(tmp_path, name, size):
     )
     assert (UNKNOWN in task.encode("six")) == (size < 100)
     task.store(tmp_path)
-    assert make_task(task.settings, tmp_path).encode("fünf two") == task.encode("fünf two")
+    reopened = translation(tmp_path, f"data.tokenizer={name}", stored=tmp_path)
+    assert reopened.encode("fünf two") == task.encode("fünf two")
 
 
 def test_a_users_model_may_have_other_special_ids(tmp_path):
