@@ -61,8 +61,6 @@ def test_hidden_states_are_each_steps_own(finished_run):
     moved = (np.diff(stack.hidden_states, axis=0) != 0).any(-1)
     np.testing.assert_array_equal(moved, np.arange(1, 3)[:, None] < stack.depths)
     assert 0 < moved.sum() < moved.size
-    tokens, *_, gates = stack  # It unpacks as it always has.
-    assert (tokens, gates) == (stack.tokens, stack.gates)
 
 
 def test_convergence_can_be_switched_on_in_a_trained_model(finished_run):

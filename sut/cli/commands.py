@@ -19,6 +19,7 @@ from sut.errors import CheckFailedError, LineError, UserError, quote
 from sut.inference import comparing
 from sut.inference import sweep as sweeping
 from sut.inference.sampling import Seeds
+from sut.inference.splits import read_references
 from sut.inference.trained import TrainedModel
 from sut.kernels import FALLBACK
 from sut.parallel import hosts
@@ -29,7 +30,6 @@ from sut.storage.stored_task import open_task
 from sut.system.compile_cache import keeping_compiled_programs
 from sut.system.files import Location, check_writable, is_remote, write_output
 from sut.system.printable import printable
-from sut.system.remote import local_copy
 from sut.system.text import stream_lines
 from sut.tasks import Task, choose_splits, make_task
 from sut.tasks.data_checks import describe_data, prepare_and_check
@@ -283,9 +283,7 @@ def _score_hypotheses(arguments: Namespace) -> None:
     (split,) = choose_splits(task, arguments.split)
     inputs, references, _ = task.held_out(split)
     outputs = read_aligned(arguments.hypotheses, references, split, "hypothesis")
-    more = [
-        read_aligned(local_copy(x), references, split, "reference") for x in arguments.reference
-    ]
+    more = read_references(arguments.reference, references, split)
     scores = {"examples": len(outputs), "seen_in_training": task.seen_in_training(inputs)}
     scores |= task.score_against(outputs, [references, *more])
     _print_scores({"splits": {split: scores}}, task, arguments.json)

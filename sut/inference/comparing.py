@@ -9,7 +9,8 @@ from sut.config.files import flatten
 from sut.data.examples import Indices
 from sut.errors import UserError
 from sut.inference.predictor import Answers
-from sut.inference.trained import Split, TrainedModel
+from sut.inference.splits import Split
+from sut.inference.trained import TrainedModel
 from sut.system.files import Location
 
 RESAMPLES = 1000
@@ -40,9 +41,8 @@ def compare(
             score, first_draws = baseline.setdefault(split.name, (scores[metric], draws))
             test = paired_test(scores[metric] - score, draws - first_draws) if runs else {}
             found[split.name] = scores | test
-        parameters = sum(weight.size for weight in model.weights.values())
         runs.append(
-            {"run": name, "updates": model.updates, "parameters": parameters, "splits": found}
+            {"run": name, "updates": model.updates, "parameters": model.parameters, "splits": found}
         )
     return {"metric": metric, "runs": runs, "settings": _differing([x for _, x in models])}
 

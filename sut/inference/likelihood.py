@@ -1,5 +1,6 @@
 """How likely the model finds given targets, each token being fed the true ones before it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -7,12 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from sut.config import Config
-from sut.data.examples import Examples
+from sut.config import ModelConfig
+from sut.data.examples import Examples, Sequences
+from sut.data.lengths import check_examples
+from sut.errors import UserError
 from sut.inference.programs import Programs
-from sut.model import PADDING, VocabSpec
-from sut.model.weights import Weights, abstract_model, with_weights
+from sut.model import PADDING, Transformer
+from sut.model.weights import Weights, with_weights
 from sut.parallel import Partitioner
+from sut.system.text import encode_lines
+from sut.tasks.codec import Codec
 
 
 class Likelihoods(NamedTuple):
@@ -23,10 +28,9 @@ class Likelihoods(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, config: Config, symbols: VocabSpec, partitioner: Partitioner) -> None:
-        self.model = abstract_model(config.model, symbols)
-        self.partitioner = partitioner
-        self._batch_tokens = config.eval.batch_tokens
+    def __init__(self, model: Transformer, partitioner: Partitioner, batch_tokens: int) -> None:
+        """`model` has shapes in place of weights."""
+        self.model, self.partitioner, self._batch_tokens = model, partitioner, batch_tokens
         self._run = Programs(self._forward, partitioner)
 
     def __call__(self, weights: Weights, examples: Examples, threshold: float) -> Likelihoods:
@@ -56,3 +60,21 @@ class Scorer:
             depths.sum(1),
             (depths > 0).sum(1),
         )
+
+
+def encode_pairs(
+    codec: Codec,
+    config: ModelConfig,
+    sources: Sequence[str],
+    targets: Sequence[str],
+    origins: tuple[str, str],
+) -> Examples:
+    """Errors call the two lists by their `origins`."""
+    if len(sources) != len(targets):
+        raise UserError(f"there are {len(sources)} sources but {len(targets)} targets.")
+    examples = Examples(
+        Sequences.of(encode_lines(codec.encode, sources, origins[0])),
+        Sequences.of(encode_lines(codec.encode_target, targets, origins[1])),
+    )
+    check_examples(config, examples, origins[1])
+    return examples

@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sut.config import Config
 from sut.inference.predictor import Answers
 from sut.model import PADDING
-from sut.tasks import Task
+from sut.tasks.codec import Codec
 
 
 class Hypothesis(NamedTuple):
@@ -33,31 +32,31 @@ class Prediction(NamedTuple):
 
 
 def predictions(
-    config: Config, task: Task, inputs: Sequence[list[int]], batches: Sequence[Answers]
+    codec: Codec, inputs: Sequence[list[int]], batches: Sequence[Answers], nbest: int | None = None
 ) -> list[Prediction]:
-    nbest, first_stack = config.decode.nbest, next(iter(config.model.stacks))
     blank = Prediction("", [], [], None, False, [] if nbest else None)
     found = [blank] * len(inputs)
     for batch in batches:
+        depths = batch.depths["encoder" if "encoder" in batch.depths else "decoder"]
         for row, place in enumerate(batch.members):
             ids, ranked = inputs[place], []
-            if nbest or task.gives_probabilities:
+            if nbest or codec.gives_probabilities:
                 ranked = [
-                    Hypothesis(_text(task, ids, tokens), float(log_p))
+                    Hypothesis(_text(codec, ids, tokens), float(log_p))
                     for tokens, log_p in zip(*(x[row] for x in batch.alternatives), strict=True)
                     if log_p > -math.inf
                 ]
             found[place] = Prediction(
-                _text(task, ids, batch.tokens[row]),
-                task.spell(ids),
-                batch.depths[first_stack][row, : len(ids)].tolist(),
+                _text(codec, ids, batch.tokens[row]),
+                codec.spell(ids),
+                depths[row, : len(ids)].tolist(),
                 float(batch.log_probability[row]),
                 bool(batch.truncated[row]),
                 ranked[:nbest] if nbest else None,
-                {x: math.exp(log_p) for x, log_p in ranked} if task.gives_probabilities else None,
+                {x: math.exp(log_p) for x, log_p in ranked} if codec.gives_probabilities else None,
             )
     return found
 
 
-def _text(task: Task, source: list[int], answer: Any) -> str:
-    return task.decode_after(source, answer[answer != PADDING].tolist())
+def _text(codec: Codec, source: list[int], answer: Any) -> str:
+    return codec.decode_after(source, answer[answer != PADDING].tolist())

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from sut.config import Config
+from sut.config import DecodeConfig
 from sut.data.examples import Indices, Sequences
-from sut.inference.programs import Programs
-from sut.inference.sampling import sample
+from sut.inference.programs import Batched, Programs
+from sut.inference.recording import Recording, record
+from sut.inference.sampling import Seeds, sample
 from sut.inference.search import search
-from sut.inference.tracing import Recording, record
-from sut.model import PADDING
+from sut.model import PADDING, Transformer
 from sut.model.cost import Depths
 from sut.model.transformer import Ids, Targets, joined
-from sut.model.weights import Weights, abstract_model, with_weights
+from sut.model.weights import Weights, with_weights
 from sut.parallel import Partitioner
-from sut.tasks import Task
+from sut.tasks.codec import Codec
 
 
 class Alternatives(NamedTuple):
@@ -61,48 +61,50 @@ class Predictor:
 
     def __init__(
         self,
-        config: Config,
-        task: Task,
+        model: Transformer,
+        codec: Codec,
+        decode: DecodeConfig,
         partitioner: Partitioner,
+        batch_tokens: int,
         records: bool = False,
-        one_length: int = 0,
+        padded_length: int = 0,
     ) -> None:
-        self._records = records
-        self.decode, self.task, self.partitioner = config.decode, task, partitioner
-        self.model = abstract_model(config.model, task.symbols)
-        self._searches, self._batch_tokens = task.symbols.end is not None, config.eval.batch_tokens
-        self._run = Programs(
-            self._search if self._searches else self._classify, partitioner, one_length
-        )
-        self._run_reading = Programs(self._read, partitioner, one_length)
+        """`model` has shapes in place of weights."""
+        self.model, self.codec, self.decode, self.partitioner = model, codec, decode, partitioner
+        self._batch_tokens, self._records = batch_tokens, records
+        self._searches = codec.symbols.end is not None
+        answer = self._search if self._searches else self._classify
+        self._answering = Programs(answer, partitioner, padded_length)
+        self._reading = Programs(self._read, partitioner, padded_length)
 
-    def __call__(
-        self, weights: Weights, sources: Sequences, threshold: float, seeds: Sequence[int]
+    def answer(
+        self, weights: Weights, inputs: Sequence[list[int]], threshold: float, seeds: Seeds
     ) -> Iterator[Answers]:
-        """There is a seed for each source."""
+        """Each batch is run when it is asked for. Blank inputs are in none."""
+        places, sources = _without_blanks(inputs)
+        drawn = [[seeds(inputs[place]) if self.decode.temperature else 0] for place in places]
         tokens = self._batch_tokens // (self.decode.hypotheses if self._searches else 1)
-        seeded = (Sequences.of([[seed] for seed in seeds]), lambda _: 1)
-        new_tokens = self._searches and self.decode.max_new_tokens
-        batches = self._run.in_batches(
-            weights, threshold, tokens, sources, *seeded, new_tokens or 0
+        new_tokens = (self._searches and self.decode.max_new_tokens) or 0
+        batches = self._answering.in_batches(
+            weights, threshold, tokens, sources, Sequences.of(drawn), lambda _: 1, new_tokens
         )
-        return (
-            Answers(members=x.members, seconds=x.seconds, **x.results._asdict()) for x in batches
-        )
+        return _answers(batches, places)
 
-    def read(self, weights: Weights, sources: Sequences, threshold: float) -> Iterator[Answers]:
-        """A language model adds only its end, if any, and the probability is of the whole."""
-        if self.task.block_size:  # With its start token, a block would be padded to twice its size.
+    def read(
+        self, weights: Weights, inputs: Sequence[list[int]], threshold: float
+    ) -> Iterator[Answers]:
+        """A language model reads each input, and gives its probability with any end token."""
+        places, sources = _without_blanks(inputs)
+        if self.codec.block_size:
+            # With its start token, a block would be padded to twice its size.
             sources = Sequences(sources.tokens, sources.starts + 1, sources.lengths - 1)
-        batches = self._run_reading.in_batches(weights, threshold, self._batch_tokens, sources)
-        return (
-            Answers(members=x.members, seconds=x.seconds, **x.results._asdict()) for x in batches
-        )
+        batches = self._reading.in_batches(weights, threshold, self._batch_tokens, sources)
+        return _answers(batches, places)
 
     def _search(
         self, weights: Weights, threshold: Float[Array, ""], source: Ids, seeds: Targets
     ) -> _Found:
-        model, allowed = with_weights(self.model, weights), jnp.asarray(self.task.answer_tokens())
+        model, allowed = with_weights(self.model, weights), jnp.asarray(self.codec.answer_tokens())
         best, depths, truncated, searched, nbest = search(
             model, source, self.decode, allowed, threshold, self.partitioner.kernels, seeds[:, 0]
         )
@@ -119,7 +121,7 @@ class Predictor:
         log_p, depths, recording = self._forward(
             weights, threshold, source, jnp.where(real, 0, PADDING)
         )
-        log_p = jnp.where(self.task.answer_tokens()[None, None, : log_p.shape[2]], log_p, -jnp.inf)
+        log_p = jnp.where(self.codec.answer_tokens()[None, None, : log_p.shape[2]], log_p, -jnp.inf)
         chosen = log_p.argmax(2)
         if self.decode.temperature:
             places = jnp.broadcast_to(jnp.arange(real.shape[1])[None], real.shape)
@@ -135,10 +137,10 @@ class Predictor:
         return found._replace(alternatives=Alternatives(classes[..., None], ranked))
 
     def _read(self, weights: Weights, threshold: Float[Array, ""], source: Ids) -> _Found:
-        end = jnp.where(source[:, :1] == PADDING, PADDING, jnp.asarray(self.task.symbols.end))
+        end = jnp.where(source[:, :1] == PADDING, PADDING, jnp.asarray(self.codec.symbols.end))
         first, target = source[:, :1], joined(source, end)[:, 1:]
-        if self.task.block_size:
-            first, target = jnp.where(first == PADDING, PADDING, self.task.symbols.start), source
+        if self.codec.block_size:
+            first, target = jnp.where(first == PADDING, PADDING, self.codec.symbols.start), source
         log_p, depths, recording = self._forward(weights, threshold, first, target)
         picked = jnp.take_along_axis(log_p, target[..., None], -1)[..., 0]
         return _in_one_pass(end, picked.sum(1, where=target != PADDING), depths, recording)
@@ -151,6 +153,16 @@ class Predictor:
         depths = {name: stack.depth for name, stack in output.stacks.items()}
         recording = record(output.stacks, source, target) if self._records else None
         return jax.nn.log_softmax(output.logits), depths, recording
+
+
+def _without_blanks(inputs: Sequence[list[int]]) -> tuple[Indices, Sequences]:
+    places = np.flatnonzero([len(ids) for ids in inputs])
+    return places, Sequences.of([inputs[place] for place in places.tolist()])
+
+
+def _answers(batches: Iterator[Batched], places: Indices) -> Iterator[Answers]:
+    for members, found, seconds in batches:
+        yield Answers(members=places[members], seconds=seconds, **found._asdict())
 
 
 def _in_one_pass(

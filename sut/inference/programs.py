@@ -29,18 +29,18 @@ class Programs:
     """Compiles `function(weights, threshold, *ids)` once for each shape of `ids`.
 
     Each device runs it on its own rows, so every result must have rows on its first axis. All
-    that fit within `one_length` are padded to it, which spends running time to save compiling.
+    that fit within `padded_length` are padded to it, which spends running time to save compiling.
     """
 
     def __init__(
-        self, function: Callable[..., Any], partitioner: Partitioner, one_length: int = 0
+        self, function: Callable[..., Any], partitioner: Partitioner, padded_length: int = 0
     ) -> None:
         def sharded(weights: Weights, threshold: Float[Array, ""], *ids: Array) -> Any:
             inputs = (EVERYWHERE, *[ROWS] * len(ids))
             run = partitioner.on_each_device(function, weights, inputs=inputs, results=ROWS)
             return run(weights, threshold, *ids)
 
-        self._partitioner, self._one_length = partitioner, one_length
+        self._partitioner, self._padded_length = partitioner, padded_length
         self._function = jax.jit(sharded, out_shardings=partitioner.everywhere)
         self._compiled: dict[tuple[tuple[int, ...], ...], jax.stages.Compiled] = {}
 
@@ -91,7 +91,7 @@ class Programs:
     def _batches(
         self, lengths: Int[np.ndarray, " examples"], tokens: int, new_tokens: int
     ) -> Iterator[tuple[Indices, int, int]]:
-        order, length = np.argsort(lengths, kind="stable"), 0 if new_tokens else self._one_length
+        order, length = np.argsort(lengths, kind="stable"), 0 if new_tokens else self._padded_length
         fitting, others = np.split(order, [np.count_nonzero(lengths <= length) if length else 0])
         rows = max(1, tokens // max(length, 1))
         for start in range(0, len(fitting), rows):

@@ -1,61 +1,32 @@
-"""A trained model, as `sut.load` returns it."""
+"""A trained model, as `sut.load` returns it. Each method hands its job to a module beside this."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from os import PathLike
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
-import numpy as np
 
-from sut.config import Config, DecodeConfig
+from sut.config import Config, DecodeConfig, ModelConfig
 from sut.config.files import Overrides, load_config
-from sut.data.corpus import read_aligned
-from sut.data.examples import Examples, Sequences
-from sut.data.lengths import check_examples, check_length
 from sut.doctor.fallback import check_kernels
-from sut.errors import LineError, UserError
-from sut.inference.likelihood import Scorer
+from sut.errors import UserError
+from sut.inference.evaluation import Evaluation, score_answers
+from sut.inference.likelihood import Scorer, encode_pairs
 from sut.inference.prediction import Prediction, predictions
 from sut.inference.predictor import Answers, Predictor
 from sut.inference.sampling import Seeds
+from sut.inference.splits import Split, encode_inputs, read_splits
 from sut.inference.tracing import Trace, Traced, Tracer
 from sut.inference.truncation import warn_of_lines, warn_of_split
-from sut.model import PADDING, Transformer
-from sut.model.cost import (
-    by_sequence,
-    count_macs,
-    macs_by_component,
-    without_halting,
-    without_sparsity,
-)
+from sut.model import Transformer
 from sut.model.weights import Weights, abstract_model, weights_of, with_weights
 from sut.parallel import Partitioner
 from sut.storage.models import open_folder
 from sut.storage.stored_task import open_task
 from sut.system.files import Location
 from sut.system.progress import progress
-from sut.system.remote import local_copy
-from sut.system.text import encode_lines
-from sut.tasks import Task, choose_splits
-
-
-class Evaluation(NamedTuple):
-    scores: dict[str, Any]  # A split with no examples has None for each mean.
-    outputs: list[str]
-
-
-class Split(NamedTuple):
-    """The examples taken from a held-out split, read and encoded once."""
-
-    name: str
-    size: int  # Of the whole split.
-    inputs: list[str]
-    references: list[str]
-    ids: list[list[int]]  # Empty for a blank input.
-    more_references: Sequence[list[str]] = ()
-    seen_in_training: int | None = None
+from sut.tasks import Task
 
 
 def check_threshold(threshold: float) -> float:
@@ -70,12 +41,12 @@ class TrainedModel:
         self.task = task
         self.partitioner = Partitioner(config)
         self.weights = jax.device_put(weights, self.partitioner.shardings(weights))
-        self.updates = updates  # Of the checkpoints whose mean the weights are.
-        self._windowed = _within_a_block(config, task)
-        self._predictor = Predictor(self._windowed, task, self.partitioner)
+        self.updates = updates  # The weights are the mean of these updates' checkpoints.
+        self._shapes = abstract_model(_within_a_block(config.model, task.block_size), task.symbols)
+        self._predictor = self._new_predictor(config.decode)
         self._samplers: dict[DecodeConfig, Predictor] = {}
-        self._scorer = Scorer(self._windowed, task.symbols, self.partitioner)
-        self._tracer = Tracer(self._windowed, task, self.partitioner)
+        self._scorer = Scorer(self._shapes, self.partitioner, config.eval.batch_tokens)
+        self._tracer = Tracer(self._shapes, task, self.partitioner, config.eval.batch_tokens)
 
     @classmethod
     def open(
@@ -99,22 +70,27 @@ class TrainedModel:
         other.weights, other.updates = weights, updates
         return other
 
-    def recording(self, one_length: int = 0) -> Self:
+    def recording(self, padded_length: int = 0) -> Self:
         """The same model, for a caller that traces all that it answers.
 
         Where an answer takes one pass, `trace_answers` then has no second one to compile or run.
-        Inputs of up to `one_length` tokens share one program.
+        Inputs of up to `padded_length` tokens share one program.
         """
         other = copy(self)
-        parts = (self._windowed, self.task, self.partitioner)
-        other._predictor = Predictor(*parts, records=True, one_length=one_length)
-        other._tracer = Tracer(*parts, one_length * 3 // 2)  # An answer can outgrow its input.
+        other._predictor = self._new_predictor(self.config.decode, True, padded_length)
+        longer = padded_length * 3 // 2  # An answer can outgrow its input.
+        tokens = self.config.eval.batch_tokens
+        other._tracer = Tracer(self._shapes, self.task, self.partitioner, tokens, longer)
         return other
 
     @property
     def module(self) -> Transformer:
         """The Flax NNX module, with the trained weights."""
-        return with_weights(self._predictor.model, self.weights)
+        return with_weights(self._shapes, self.weights)
+
+    @property
+    def parameters(self) -> int:
+        return sum(weight.size for weight in self.weights.values())
 
     def predict(self, lines: Sequence[str]) -> list[str]:
         """One output for each input. A blank input gives an empty output."""
@@ -130,7 +106,7 @@ class TrainedModel:
         ids = self.encode(lines, first_line=first_line)
         batches = list(self.answer(ids, seeds=seeds))
         self._warn(batches, first_line)
-        return predictions(self.config, self.task, ids, batches)
+        return predictions(self.task, ids, batches, self.config.decode.nbest)
 
     def generate(self, prompts: Sequence[str], **settings: Any) -> list[str]:
         """`predict`, with any of the `decode` keys changed: `temperature`, `top_k`, `top_p`, `seed`
@@ -138,15 +114,14 @@ class TrainedModel:
         """
         decode = load_config(self.config, {"decode": settings}).decode
         shared = decode.model_copy(update={"seed": 0})  # One program serves every seed.
-        config = self._windowed.model_copy(update={"decode": decode})
         if shared not in self._samplers:
-            self._samplers[shared] = Predictor(config, self.task, self.partitioner)
-        other = copy(self)
-        other.config, other._predictor = config, self._samplers[shared]
+            self._samplers[shared] = self._new_predictor(decode)
         ids = self.encode(prompts)
         if self.task.scored_by_likelihood:
             ids = [x or self.task.encode("") for x in ids]
-        return [x.output for x in predictions(config, self.task, ids, list(other.answer(ids)))]
+        threshold, seeds = self.config.model.threshold, Seeds(decode.seed)
+        batches = list(self._samplers[shared].answer(self.weights, ids, threshold, seeds))
+        return [prediction.output for prediction in predictions(self.task, ids, batches)]
 
     def trace(
         self,
@@ -173,13 +148,7 @@ class TrainedModel:
 
         Errors call the two lists by their `origins`.
         """
-        if len(sources) != len(targets):
-            raise UserError(f"there are {len(sources)} sources but {len(targets)} targets.")
-        examples = Examples(
-            Sequences.of(encode_lines(self.task.encode, sources, origins[0])),
-            Sequences.of(encode_lines(self.task.encode_target, targets, origins[1])),
-        )
-        check_examples(self.config.model, examples, origins[1])
+        examples = encode_pairs(self.task, self.config.model, sources, targets, origins)
         found = self._scorer(self.weights, examples, self.config.model.threshold)
         return found.log_probability.tolist()
 
@@ -209,46 +178,12 @@ class TrainedModel:
     def read_splits(
         self, names: Sequence[str] = (), limit: int | None = None, more: Sequence[Location] = ()
     ) -> dict[str, Split]:
-        """At most `limit` examples of each, evenly spaced."""
-        if limit is not None and limit < 1:
-            raise UserError(f"a limit of {limit} leaves no examples. Give 1 or more.")
-        splits = {}
-        if more and (len(names) != 1 or self.task.scored_by_likelihood):
-            raise UserError(
-                "further references are for one split with answers. Name it with --split."
-            )
-        for name in choose_splits(self.task, names):
-            inputs, references, origin = self.task.held_out(name)
-            size = len(inputs)
-            others = [read_aligned(local_copy(x), references, name, "reference") for x in more]
-            count = min(size, limit or size)
-            kept = [number * size // count for number in range(count)]
-            # The rest are blanked and not dropped, so that an error names the right line.
-            taken = set(kept)
-            try:
-                ids = self.encode([x if n in taken else "" for n, x in enumerate(inputs)], origin)
-            except LineError as error:
-                raise self.task.located(name, error) from None
-            splits[name] = Split(
-                name,
-                size,
-                [inputs[place] for place in kept],
-                [references[place] for place in kept],
-                [ids[place] for place in kept],
-                [[lines[place] for place in kept] for lines in others],
-                self.task.seen_in_training([inputs[place] for place in kept]),
-            )
-        return splits
+        return read_splits(self.task, self.config.model, names, limit, more)
 
     def encode(
         self, lines: Sequence[str], origin: str = "", first_line: int = 1
     ) -> list[list[int]]:
-        def encode(line: str) -> list[int]:
-            ids = self.task.encode(line) if line.strip() or (line and self.task.block_size) else []
-            check_length(self.config.model, len(ids))
-            return ids
-
-        return encode_lines(encode, lines, origin, first_line)
+        return encode_inputs(self.task, self.config.model, lines, origin, first_line)
 
     def answer(
         self,
@@ -257,20 +192,12 @@ class TrainedModel:
         reading: bool = False,
         seeds: Seeds | None = None,
     ) -> Iterator[Answers]:
-        """Each batch is run when it is asked for. Blank inputs are in none."""
-        places = np.flatnonzero([len(source) for source in ids])
-        sources = [ids[place] for place in places]
-        inputs = (self.weights, Sequences.of(sources), self._threshold(threshold))
+        """Each batch is run when it is asked for. With `reading`, the inputs are only scored."""
+        threshold = self._threshold(threshold)
         if reading:
-            batches = self._predictor.read(*inputs)
-        else:
-            decode = self.config.decode
-            seed_of = seeds or Seeds(decode.seed)
-            batches = self._predictor(
-                *inputs, [seed_of(x) if decode.temperature else 0 for x in sources]
-            )
-        for batch in batches:
-            yield batch._replace(members=places[batch.members])
+            return self._predictor.read(self.weights, ids, threshold)
+        seeds = seeds or Seeds(self.config.decode.seed)
+        return self._predictor.answer(self.weights, ids, threshold, seeds)
 
     def answer_split(self, split: Split, threshold: float | None = None) -> Iterator[Answers]:
         """What `score_answers` takes. A language model reads its inputs, and adds nothing."""
@@ -284,70 +211,19 @@ class TrainedModel:
         threshold: float | None = None,
         hidden_states: bool = False,
     ) -> Traced:
-        threshold, batches = self._threshold(threshold), list(batches)
-        answers = {
-            place: tokens[tokens != PADDING].tolist()
-            for batch in batches
-            for place, tokens in zip(batch.members, batch.tokens, strict=True)
-        }
-        recorded = [(x.members, x.recording) for x in batches if x.recording and not hidden_states]
-        if recorded:
-            by_place, usage = self._tracer.unpack(len(lines), recorded)
-            found = [by_place[place] for place in answers]
-        else:
-            sources = Sequences.of([ids[place] for place in answers])
-            examples = Examples(sources, Sequences.of(list(answers.values())))
-            found, usage = self._tracer(self.weights, examples, threshold, hidden_states)
-        traces = [Trace(line, "", threshold, {}) for line in lines]
-        for (place, answer), stacks in zip(answers.items(), found, strict=True):
-            traces[place] = Trace(
-                lines[place], self.task.decode_after(ids[place], answer), threshold, stacks
-            )
-        return Traced(traces, usage)
+        threshold = self._threshold(threshold)
+        return self._tracer(self.weights, lines, ids, list(batches), threshold, hidden_states)
 
     def score_answers(self, split: Split, batches: Sequence[Answers]) -> Evaluation:
-        config, symbols = self.config.model, self.task.symbols
-        inputs, references = split.ids, split.references
-        found = predictions(self.config, self.task, inputs, batches)
-        outputs = [prediction.output for prediction in found]
-        depths = [depth for batch in batches for depth in batch.depths.values()]
-        steps = sum(int(depth.sum()) for depth in depths)
-        tokens = sum(int(np.count_nonzero(depth)) for depth in depths)
-        macs: Counter[str] = Counter()
-        batches = [self._by_sequence(batch, inputs) for batch in batches]
-        for batch in batches:
-            macs.update(macs_by_component(config, symbols, batch.depths))
-        full = [without_halting(config, batch.depths) for batch in batches]
-        dense = without_sparsity(config)
-        quality: dict[str, Any] = {self.task.metric: None}
-        if self.task.scored_by_likelihood and tokens:
-            log_probability = sum(float(batch.log_probability.sum()) for batch in batches)
-            quality = self.task.score_likelihood(log_probability, tokens, split.inputs)
-        elif inputs and not self.task.scored_by_likelihood:
-            quality = self.task.score_against(outputs, [references, *split.more_references])
-        scores = {
-            "examples": len(inputs),
-            "seen_in_training": split.seen_in_training,
-            **quality,
-            "truncated": sum(prediction.truncated for prediction in found),
-            "mean_depth": steps / tokens if tokens else None,
-            "macs": macs.total(),
-            "macs_with_beam": sum(count_macs(config, symbols, batch.searched) for batch in batches),
-            "macs_by_component": dict(macs),
-            "macs_without_halting": sum(count_macs(config, symbols, depths) for depths in full),
-            "macs_without_sparsity": sum(count_macs(dense, symbols, depths) for depths in full),
-            "seconds": sum(batch.seconds for batch in batches),
-        }
-        return Evaluation(scores, outputs)
+        return score_answers(self.task, self.config.model, split, batches)
 
-    def _by_sequence(self, batch: Answers, inputs: Sequence[list[int]]) -> Answers:
-        """With the depths that its MACs are counted from."""
-        if self.config.model.pair_encoder == "joint":
-            return batch
-        source = Sequences.of([inputs[n] for n in batch.members])
-        ids = source.padded(*batch.depths["encoder"].shape)
-        depths = by_sequence(self.config.model, self.task.symbols, batch.depths, ids)
-        return batch._replace(depths=depths, searched=depths)
+    def _new_predictor(
+        self, decode: DecodeConfig, records: bool = False, padded_length: int = 0
+    ) -> Predictor:
+        tokens = self.config.eval.batch_tokens
+        return Predictor(
+            self._shapes, self.task, decode, self.partitioner, tokens, records, padded_length
+        )
 
     def _threshold(self, given: float | None) -> float:
         return self.config.model.threshold if given is None else check_threshold(given)
@@ -357,12 +233,9 @@ class TrainedModel:
             warn_of_lines(self.config, batches, first_line)
 
 
-def _within_a_block(config: Config, task: Task) -> Config:
+def _within_a_block(config: ModelConfig, block_size: int | None) -> ModelConfig:
     """Past the length of its training blocks, a model of running text sees a sliding window."""
-    if not task.block_size or config.model.attention.pattern != "dense":
+    if not block_size or config.attention.pattern != "dense":
         return config
-    window = {"pattern": "local", "pattern_width": task.block_size - 1}
-    attention = config.model.attention.model_copy(update=window)
-    return config.model_copy(
-        update={"model": config.model.model_copy(update={"attention": attention})}
-    )
+    window = {"pattern": "local", "pattern_width": block_size - 1}
+    return config.model_copy(update={"attention": config.attention.model_copy(update=window)})

@@ -24,4 +24,5 @@ def warn_of_split(config: Config, name: str, scores: Mapping[str, Any]) -> None:
 
 def _warn(config: Config, which: str) -> None:
     if hosts.is_leader() and config.decode.max_new_tokens != 0:
-        warn(f"the length limit truncated {which}. {longer_answers_advice(config)}")
+        advice = longer_answers_advice(config.model, config.decode)
+        warn(f"the length limit truncated {which}. {advice}")

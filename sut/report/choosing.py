@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from sut.inference.splits import Split
 from sut.inference.tracing import Trace
-from sut.inference.trained import Split
 from sut.tasks import Task
 
 _HANDY_LENGTH = 24  # Long enough to show a pattern, and short enough for a column of a paper.

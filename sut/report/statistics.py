@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from sut.inference.tracing import NO_EXPERT, Trace
+from sut.inference.recording import NO_EXPERT
+from sut.inference.tracing import Trace
 from sut.model import Usage
 
 PARTICULAR_TOKENS = 5

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sut.errors import UserError
+from sut.inference.splits import Split
 from sut.inference.sweep import Point, savings, sweep_split
 from sut.inference.tracing import Trace, Traced, add_usage
-from sut.inference.trained import Split, TrainedModel
+from sut.inference.trained import TrainedModel
 from sut.inference.truncation import warn_of_split
 from sut.report.about import about_task
 from sut.report.choosing import Levels, Line, browsable_lines, by_difficulty, harder_splits, thinned
@@ -65,7 +66,7 @@ class Study:
         if not all(self.model.encode(inputs, "--input")):
             raise UserError("an --input is blank. Give it some text, or leave it out.")
         self.own_lines = [Line("your input", text) for text in inputs]
-        self.model = self.model.recording(_one_length(self.model, self.splits))
+        self.model = self.model.recording(_padded_length(self.model, self.splits))
         self.described = self.model.task.describe()
         self.levels = {split.name: self._levels(split) for split in self.splits}
         scale = self.described.difficulty
@@ -93,7 +94,7 @@ class Study:
             "task": config.data.task,
             "about": without_paths(about_task(config.data.task, model.task), config),
             "metric": model.task.metric,
-            "parameters": _parameters(model),
+            "parameters": model.parameters,
             "updates": model.updates,
             "device": model.partitioner.describe(),
             "steps": config.model.steps,
@@ -189,13 +190,9 @@ class Study:
         ]
 
 
-def _parameters(model: TrainedModel) -> int:
-    return sum(weight.size for weight in model.weights.values())
-
-
-def _one_length(model: TrainedModel, splits: Sequence[Split]) -> int:
+def _padded_length(model: TrainedModel, splits: Sequence[Split]) -> int:
     """What to pad a small model's inputs to, or 0 to batch them as `sut eval` does."""
-    if _parameters(model) > _SMALL_MODEL:
+    if model.parameters > _SMALL_MODEL:
         return 0
     lengths = [len(ids) for split in splits for ids in split.ids if ids]
     return -(-min(max(lengths), 4 * int(np.median(lengths))) // 8) * 8

@@ -7,6 +7,9 @@ from contextlib import ExitStack, closing, contextmanager
 from sut.config import Config
 from sut.data.batching import TrainingBatches
 from sut.errors import UserError
+from sut.inference.likelihood import Scorer
+from sut.inference.trained import TrainedModel
+from sut.model.weights import abstract_model
 from sut.parallel import Partitioner, hosts
 from sut.storage.checkpoints import Progress
 from sut.storage.data_files import identify_files
@@ -88,8 +91,11 @@ def _assemble(
         task.provenance = task.provenance_after(batches.examples).noting(files=files)
 
     step = TrainStep(config, task.symbols, partitioner, task.losses())
-    prefetcher = Prefetcher(step, task, batches, Speedometer(partitioner))
-    validator = Validator(config, task, valid, partitioner)
+    prefetcher = Prefetcher(step, task.augment, batches, Speedometer(partitioner))
+    scorer = Scorer(
+        abstract_model(config.model, task.symbols), partitioner, config.eval.batch_tokens
+    )
+    validator = Validator(TrainedModel(config, task, {}, []), scorer, valid, config.train)
     if hosts.is_leader():
         notes += resumption.settle_old_metrics(run, done)
         run.write_config(config)
@@ -100,7 +106,9 @@ def _assemble(
     for note in notes:
         display.note(note)
     display.updates, display.shows_accuracy = config.train.updates, "accuracy" in task.metrics
-    return Trainer(run, progress, prefetcher, validator, display, trackers, callbacks, origin)
+    return Trainer(
+        config, run, progress, prefetcher, validator, display, trackers, callbacks, origin
+    )
 
 
 def _in_updates(config: Config, per_epoch: int) -> Config:

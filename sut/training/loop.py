@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+from sut.config import Config
 from sut.doctor.fallback import check_kernels
 from sut.errors import DivergedError, StoppedError
 from sut.inference.trained import TrainedModel
@@ -34,6 +35,7 @@ class Trainer:
 
     def __init__(
         self,
+        config: Config,
         run: RunFolder,
         progress: Progress,
         prefetcher: Prefetcher,
@@ -47,11 +49,11 @@ class Trainer:
         self.prefetcher, self.validator, self.display = prefetcher, validator, display
         self.trackers, self.callbacks, self.origin = trackers, callbacks, origin
         self.saver = Saver(run, progress.update, display.note)
-        self.step, self.task, self.speed = prefetcher.step, prefetcher.task, prefetcher.speed
-        self.config = self.step.config
+        self.step, self.task, self.speed = prefetcher.step, validator.task, prefetcher.speed
+        self.config = config
         self.window = Window(progress.window)
         profile = run.profile if hosts.is_leader() else None
-        self.profiler = Profiler(self.config.train, profile, display.note)
+        self.profiler = Profiler(config.train, profile, display.note)
         self.problems: dict[str, str] = {}
         self.log: MetricsLog | None = None
         self.stopped = False

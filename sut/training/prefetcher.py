@@ -10,12 +10,12 @@ import numpy as np
 
 from sut.data.batching import Batch, TrainingBatches
 from sut.doctor.fallback import compiled
-from sut.tasks import Task
 from sut.training.metrics import Metrics
 from sut.training.speed import Speedometer
 from sut.training.step import TrainState, TrainStep
 
 _MUST_BE_FINITE = ("loss", "gradient_norm", "weight_norm")
+Augment = Callable[[Batch, np.random.Generator], Batch]
 
 
 class NotFiniteError(Exception):
@@ -24,9 +24,9 @@ class NotFiniteError(Exception):
 
 class Prefetcher:
     def __init__(
-        self, step: TrainStep, task: Task, batches: TrainingBatches, speed: Speedometer
+        self, step: TrainStep, augment: Augment, batches: TrainingBatches, speed: Speedometer
     ) -> None:
-        self.step, self.task, self.batches, self.speed = step, task, batches, speed
+        self.step, self.augment, self.batches, self.speed = step, augment, batches, speed
         self.signal = 0  # The one that all hosts have heard of.
         self._programs: dict[tuple[tuple[int, ...], ...], Callable[..., Any]] = {}
         self.announce: Callable[[str], None] = lambda _: None
@@ -66,7 +66,7 @@ class Prefetcher:
         partitioner, fitted = self.step.partitioner, self.step.fitted_rows
         batch = self.batches.share(done, lambda rows: partitioner.own_rows(fitted(rows))[:rows])
         # Empty rows come last, so that augmentation draws the same numbers on any mesh.
-        batch = self.task.augment(batch, self.batches.augmentation_rng(done))
+        batch = self.augment(batch, self.batches.augmentation_rng(done))
         return jax.tree.map(partitioner.put_rows, batch.with_rows(fitted(len(batch.source))))
 
 

@@ -3,13 +3,12 @@
 from numbers import Real
 from typing import NamedTuple
 
-from sut.config import Config
+from sut.config import Config, TrainConfig
 from sut.data.examples import Examples
 from sut.errors import UserError, quote
 from sut.inference.likelihood import Scorer
 from sut.inference.trained import TrainedModel
 from sut.model.weights import Weights
-from sut.parallel import Partitioner
 from sut.tasks import Task
 
 
@@ -22,20 +21,18 @@ class Validator:
     """By teacher forcing and, if `train.best_metric` is one of the task's, by its answers too."""
 
     def __init__(
-        self, config: Config, task: Task, examples: Examples, partitioner: Partitioner
+        self, model: TrainedModel, scorer: Scorer, examples: Examples, config: TrainConfig
     ) -> None:
-        self.config, self.task, self.examples = config, task, examples
-        self.metric = config.train.best_metric or task.ranked_by
-        self._scorer = Scorer(config, task.symbols, partitioner)
-        self._model = TrainedModel(config, task, {}, [])
-        is_forced = self.metric in ("loss", "accuracy") and config.train.best_metric != "accuracy"
-        self._answers = not (is_forced or task.scored_by_likelihood)
-        if self._answers or task.scored_by_likelihood:
-            limit = config.train.validation_examples
-            self._split = self._model.read_splits(["valid"], limit)["valid"]
+        """`model` needs no weights, since each call brings its own."""
+        self._model, self._scorer, self.task, self.examples = model, scorer, model.task, examples
+        self.metric = config.best_metric or self.task.ranked_by
+        is_forced = self.metric in ("loss", "accuracy") and config.best_metric != "accuracy"
+        self._answers = not (is_forced or self.task.scored_by_likelihood)
+        if self._answers or self.task.scored_by_likelihood:
+            self._split = model.read_splits(["valid"], config.validation_examples)["valid"]
 
     def __call__(self, weights: Weights) -> Validated:
-        found = self._scorer(weights, self.examples, self.config.model.threshold)
+        found = self._scorer(weights, self.examples, self._model.config.model.threshold)
         log_p, tokens = float(found.log_probability.sum()), int(self.examples.target.lengths.sum())
         scores = {
             "accuracy": float(found.exact.mean()),

@@ -21,8 +21,9 @@ from sut import report as drawing
 from sut.cli.shading import print_depths
 from sut.config.files import load_config
 from sut.inference import sweep as sweeping
-from sut.inference.tracing import NO_EXPERT, StackTrace, Trace
-from sut.inference.trained import Split
+from sut.inference.recording import NO_EXPERT
+from sut.inference.splits import Split
+from sut.inference.tracing import StackTrace, Trace
 from sut.kernels import select_kernels
 from sut.model import Usage
 from sut.report import browsing, tables

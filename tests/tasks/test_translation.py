@@ -94,8 +94,8 @@ def test_the_beam_is_paid_for_and_whole_answers_raise_no_warning(model, capsys):
     scores = model.evaluate(["valid"])["valid"].scores
     assert scores["macs"] < scores["macs_with_beam"] < 2 * 2 * scores["macs"]
     assert (scores["truncated"], capsys.readouterr().err) == (0, "")
-    output, *others = prediction = model.explain(["two one"])[0]
-    assert (output, len(others), prediction.truncated) == ("zwei eins", 3, False)
+    (prediction,) = model.explain(["two one"])
+    assert (prediction.output, prediction.truncated) == ("zwei eins", False)
 
 
 def test_the_report_judges_decomposed_accents_as_composed_ones(model):
