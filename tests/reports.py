@@ -20,5 +20,5 @@ def export_untrained(folder, preset, *settings):
 
 
 def report_on(*runs, **options):
-    with mock.patch("sut.inference.sweep.MOST_PASSES", 1):
+    with mock.patch("sut.inference.sweep.MAX_PASSES", 1):
         return Report.of(*runs, **options)

@@ -16,7 +16,7 @@ from sut.config.files import load_config
 from sut.data.corpus import ParallelFiles, read_aligned
 from sut.doctor import diagnose, usual_preset
 from sut.errors import CheckFailedError, LineError, UserError, quote
-from sut.inference import comparing
+from sut.inference import comparison
 from sut.inference import sweep as sweeping
 from sut.inference.sampling import Seeds
 from sut.inference.splits import read_references
@@ -172,7 +172,7 @@ def compare(arguments: Namespace) -> None:
     models = [
         (run, api.load(run, arguments.overrides)) for run in (arguments.run, *arguments.more_runs)
     ]
-    found = comparing.compare(models, arguments.split, arguments.limit, arguments.reference, _say)
+    found = comparison.compare(models, arguments.split, arguments.limit, arguments.reference, _say)
     if arguments.json:
         print(json.dumps(found, default=str))
     else:

@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from sut.inference.comparing import RESAMPLES
+from sut.inference.comparison import RESAMPLES
 from sut.inference.sweep import Sweep
 from sut.system.printable import printable, si_count
 

@@ -38,7 +38,7 @@ _CONDITIONS = (
     "3. each hears from every other",
 )
 _VERDICTS = {True: "holds", False: "FAILS", None: "unknown"}
-_LONGEST_SAMPLE = 100
+_MAX_SAMPLE = 100
 
 
 def pattern(arguments: Namespace) -> None:
@@ -187,7 +187,7 @@ def _ngram_inputs(arguments: Namespace) -> tuple[NGramModel, list[list[int]], di
         model, report["rescaled_by"] = read_arpa(arguments.file)
     if is_arpa and not arguments.test:
         rng = np.random.default_rng(0)
-        return model, [model.sample(_LONGEST_SAMPLE, rng) for _ in range(arguments.lines)], report
+        return model, [model.sample(_MAX_SAMPLE, rng) for _ in range(arguments.lines)], report
     path, strings = arguments.test or arguments.file, []
     for number, string in read(path, arguments.lines).items():
         try:

@@ -12,7 +12,7 @@ from sut.data.examples import Examples, Indices
 from sut.errors import UserError
 from sut.model import PADDING
 
-SHORTEST_INFERENCE_LENGTH = 16
+MIN_INFERENCE_LENGTH = 16
 CURRICULUM_START = 0.05  # The share of the examples, shortest first, that a curriculum opens with.
 _EPOCH_STREAM, _CURRICULUM_STREAM, _AUGMENT_STREAM = range(3)
 
@@ -21,7 +21,7 @@ class Batch(NamedTuple):
     source: Int[np.ndarray, "batch source_length"]
     target: Int[np.ndarray, "batch target_length"]
 
-    def with_rows(self, rows: int) -> "Batch":
+    def padded_to(self, rows: int) -> "Batch":
         """Filled up with empty rows."""
         if rows == len(self.source):
             return self
@@ -136,7 +136,7 @@ def inference_batches(
 
     With `new_tokens`, a KV cache grows by that many for every row, so spare rows are kept few.
     """
-    padded = 2 ** np.ceil(np.log2(np.maximum(lengths, SHORTEST_INFERENCE_LENGTH))).astype(int)
+    padded = 2 ** np.ceil(np.log2(np.maximum(lengths, MIN_INFERENCE_LENGTH))).astype(int)
     order = np.argsort(lengths, kind="stable")  # Inputs of like length finish decoding together.
     for length in np.unique(padded).tolist():
         members = order[padded[order] == length]

@@ -26,7 +26,7 @@ class Sequences:
         return cls(np.fromiter(chain(*sequences), np.int32), np.cumsum(lengths) - lengths, lengths)
 
     @classmethod
-    def of_rows(cls, arrays: Sequence[Int[np.ndarray, "rows length"]]) -> Self:
+    def of_arrays(cls, arrays: Sequence[Int[np.ndarray, "rows length"]]) -> Self:
         lengths = np.concatenate([np.full(len(rows), rows.shape[1]) for rows in arrays])
         tokens = np.concatenate([rows.ravel() for rows in arrays], dtype=np.int32)
         return cls(tokens, np.cumsum(lengths) - lengths, lengths)

@@ -5,14 +5,12 @@ from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
-from sut.data.provenance import Keys, Span, text_keys
+from sut.data.provenance import Keys, Mask, Span, text_keys
 
 MIN_COPY = 50  # Characters. Less, such as a speaker's name or a brace, recurs in any text.
 _MAX_LINE, _MEAN_PASSAGE, _WINDOW = 256, 64, 8
-
-Mask = Bool[np.ndarray, " passages"]
 
 
 class Passages(NamedTuple):

@@ -16,6 +16,7 @@ from sut.system.files import replace_file
 from sut.system.text import composed
 
 Keys = UInt64[np.ndarray, " inputs"]  # A hash of each.
+Mask = Bool[np.ndarray, " inputs"]  # One flag for each key.
 Span = tuple[int, int]  # From a character of a running text up to another.
 NOTES_FILE, KEYS_FILE = PROVENANCE_FILES = "provenance.json", "provenance.keys"
 _KEY = np.dtype("<u8")
@@ -123,7 +124,7 @@ class Provenance:
             takes_raw_text=False,
         )
 
-    def has(self, keys: Keys) -> Bool[np.ndarray, " inputs"]:
+    def has(self, keys: Keys) -> Mask:
         if not len(self.keys):
             return np.zeros(len(keys), bool)
         return self.keys.take(np.searchsorted(self.keys, keys), mode="clip") == keys

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sut.config import DataConfig
-from sut.data.lexicon import Lexicon
-from sut.data.subwords import Pieces, Subwords
+from sut.data.subword_vocabulary import Pieces, SubwordVocabulary
 from sut.data.vocabulary import Vocabulary
+from sut.data.word_vocabulary import WordVocabulary
 from sut.errors import UserError, quote
 from sut.system.remote import local_copy
 
 TOKENIZER_KEYS = ("tokenizer", "vocabulary", "vocabulary_size")
-STORED_FILES = (Subwords.FILE_NAME, Lexicon.FILE_NAME)
+STORED_FILES = (SubwordVocabulary.FILE_NAME, WordVocabulary.FILE_NAME)
 
 
 class Tokenizer(NamedTuple):
@@ -24,12 +24,12 @@ class Tokenizer(NamedTuple):
     @property
     def kind(self) -> type[Vocabulary]:
         is_whole = self.config.tokenizer in ("word", "char") and not self.config.vocabulary
-        return Lexicon if is_whole else Subwords
+        return WordVocabulary if is_whole else SubwordVocabulary
 
     @property
     def has_fixed_size(self) -> bool:
         """Whether the model has `data.vocabulary_size` embeddings, whatever the text."""
-        return self.kind is Subwords and not self.config.vocabulary
+        return self.kind is SubwordVocabulary and not self.config.vocabulary
 
     @property
     def cache_inputs(self) -> dict[str, object]:
@@ -51,7 +51,7 @@ class Tokenizer(NamedTuple):
         if not (name := self.config.vocabulary):
             return None
         try:
-            return Subwords(local_copy(name).read_bytes())
+            return SubwordVocabulary(local_copy(name).read_bytes())
         except OSError as error:
             raise UserError(
                 f"cannot read {quote(name)}: {error.strerror}. Check data.vocabulary."
@@ -64,5 +64,5 @@ class Tokenizer(NamedTuple):
     def train(self, texts: Iterable[str]) -> Vocabulary:
         size, name = self.config.vocabulary_size, self.config.tokenizer
         if name == "word" or name == "char":
-            return Lexicon.train(texts, size, name, self._keeps_spacing)
-        return Subwords.train(texts, size, name or self.usual, self.running, self.symbolic)
+            return WordVocabulary.train(texts, size, name, self._keeps_spacing)
+        return SubwordVocabulary.train(texts, size, name or self.usual, self.running, self.symbolic)

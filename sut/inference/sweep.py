@@ -16,8 +16,8 @@ from sut.inference.truncation import warn_of_split
 from sut.tasks import Task
 
 # A pass shorter than this is repeated until the slowest threshold has run for as long.
-LEAST_SECONDS = 2
-MOST_PASSES = 7
+MIN_SECONDS = 2
+MAX_PASSES = 7
 _SECONDS_BETWEEN_NOTES = 20
 _ROUNDING = 1e-9
 
@@ -77,11 +77,11 @@ def sweep_split(
     split: Split,
     thresholds: Sequence[float],
     progress: Progress,
-    least_seconds: float = LEAST_SECONDS,
+    min_seconds: float = MIN_SECONDS,
     min_passes: int = 1,
 ) -> list[Point]:
     """The last threshold must be 1, against which the others are measured."""
-    timed, ranges = _timed_answers(model, split, thresholds, progress, least_seconds, min_passes)
+    timed, ranges = _timed_answers(model, split, thresholds, progress, min_seconds, min_passes)
     scored = [model.score_answers(split, answers).scores for answers in timed]
     threshold, most_cut = max(zip(thresholds, scored, strict=True), key=lambda p: p[1]["truncated"])
     warn_of_split(model.config, f"{split.name} at threshold {threshold:g}", most_cut)
@@ -143,7 +143,7 @@ def _timed_answers(
     split: Split,
     thresholds: Sequence[float],
     progress: Progress,
-    least_seconds: float,
+    min_seconds: float,
     min_passes: int,
 ) -> tuple[list[list[Answers]], list[list[float] | None]]:
     """By threshold: each batch with its median time, and the range of the time saved, if known."""
@@ -163,9 +163,9 @@ def _timed_answers(
         return [[answers.seconds for answers in batch] for batch in batches]
 
     first = one_pass()
-    passes = math.ceil(least_seconds / np.sum(times(first), axis=0).max())
+    passes = math.ceil(min_seconds / np.sum(times(first), axis=0).max())
     # An odd number, whose median ignores one slow pass.
-    passes = min(max(passes, min_passes) | 1, MOST_PASSES)
+    passes = min(max(passes, min_passes) | 1, MAX_PASSES)
     seconds = [times(first), *(times(one_pass()) for _ in range(passes - 1))]
     medians = np.median(seconds, axis=0).tolist()
     totals = np.sum([*seconds, medians], axis=1)

@@ -11,17 +11,17 @@ from matplotlib.figure import Figure
 
 from sut.inference.tracing import Trace
 from sut.report import plots
+from sut.report.analysis import Findings, RunNumbers
+from sut.report.model_description import rule_words
 from sut.report.statistics import PARTICULAR_TOKENS
-from sut.report.study import Findings, RunNumbers
 from sut.report.style import LITERAL, SETTINGS, percentages, router_title
 from sut.report.summary import cost_stages, splits_by_difficulty, swept
-from sut.report.wording import rule_words
 from sut.system.printable import printable
 
 # Sizes are in inches.
 _SIZE = (4.2, 3.0)
 _CELL_WIDTH, _CELL_HEIGHT, _LETTER_WIDTH = 0.27, 0.2, 0.075
-_MOST_TOKENS_ACROSS = 32
+_MAX_TOKENS_ACROSS = 32
 _NO_DATE = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
@@ -61,7 +61,7 @@ def show(trace: Trace, quantity: str = "remaining mass") -> Picture:
     if not trace.stacks:
         raise ValueError("a blank input has no halting map")
     longest = max(len(part.tokens) for part in trace.stacks.values())
-    across = -(-longest // -(-longest // _MOST_TOKENS_ACROSS))
+    across = -(-longest // -(-longest // _MAX_TOKENS_ACROSS))
     rows = [
         (stack, slice(start, start + across))
         for stack, part in trace.stacks.items()

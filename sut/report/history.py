@@ -5,7 +5,7 @@ from pathlib import Path
 from sut.errors import UserError
 from sut.storage.metrics_file import read_records
 
-MOST_POINTS = 500
+MAX_POINTS = 500
 _TRAINING = ("loss", "accuracy", "mean_depth", "mim")
 _VALIDATION = ("loss", "accuracy", "mean_depth")
 
@@ -28,6 +28,6 @@ def read_history(path: Path) -> dict[str, Curve]:
 
 
 def _thinned(points: list[tuple[float, float]]) -> Curve:
-    stride = -(-len(points) // MOST_POINTS)
+    stride = -(-len(points) // MAX_POINTS)
     kept = points[::-stride][::-1]  # Counted from the end, to keep the last.
     return {"updates": [update for update, _ in kept], "values": [value for _, value in kept]}

@@ -12,11 +12,11 @@ from markupsafe import Markup
 from sut import __version__
 from sut.report import summary, tables
 from sut.report.about import score_title
-from sut.report.browsing import browser_data
+from sut.report.analysis import Findings
+from sut.report.browser_data import browser_data
 from sut.report.figures import page_charts
-from sut.report.study import Findings
+from sut.report.model_description import departures
 from sut.report.style import HEX_SHADES, line_style, router_title
-from sut.report.wording import departures
 from sut.system.printable import printable, si_count
 
 _SCRIPTS = ("data.js", "address.js", "maps.js", "controls.js")  # Each may use those before it.

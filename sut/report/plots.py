@@ -11,9 +11,9 @@ from matplotlib.ticker import MaxNLocator
 
 from sut.inference.tracing import Trace
 from sut.report.about import about, is_share, score_title
-from sut.report.labelling import PointLabels, by_importance
+from sut.report.analysis import RunNumbers
+from sut.report.point_labels import PointLabels, by_importance
 from sut.report.statistics import PARTICULAR_TOKENS
-from sut.report.study import RunNumbers
 from sut.report.style import (
     GREY,
     LITERAL,
@@ -35,7 +35,7 @@ CURVES = {
     "mim": "MIM loss, all routers (nats)",
 }
 # The least range of a trade-off's axis, so that a change in a few answers does not fill it.
-_LEAST_RANGE = 0.08  # Of a share, or else of the highest score.
+_MIN_RANGE = 0.08  # Of a share, or else of the highest score.
 _LETTERS_ACROSS = 3  # A longer token is written upwards.
 
 
@@ -137,7 +137,7 @@ def plot_trade_off(
             )
     ax.margins(0.09, 0.13)
     low, high = ax.get_ylim()
-    spare = max(_LEAST_RANGE * (1 if is_share(runs[0], metric) else abs(high)) - (high - low), 0)
+    spare = max(_MIN_RANGE * (1 if is_share(runs[0], metric) else abs(high)) - (high - low), 0)
     ax.set_ylim(low - 0.75 * spare, high + 0.25 * spare)
     ax.xaxis.set_major_formatter(percentages())
     ax.set_xlabel(f"{'MACs' if saving == 'macs' else 'time'} saved against threshold 1")

@@ -12,11 +12,11 @@ from typing import Self
 from sut.defaults import FIGURE_FORMATS, REPORT_EXAMPLES, REPORT_LIMIT, THRESHOLDS
 from sut.errors import UserError, quote
 from sut.inference.trained import check_threshold
+from sut.report.analysis import Analysis, Findings
 from sut.report.figures import paper_pictures
 from sut.report.page import render_page
 from sut.report.privacy import run_names
 from sut.report.progress import Progress
-from sut.report.study import Findings, Study
 from sut.storage.inputs import Inputs
 from sut.system.files import Location, local_path, write_output
 
@@ -57,13 +57,13 @@ class Report:
         if not runs or examples < 1:
             raise UserError("a report needs at least one run and one example. Give them.")
         thresholds = list(map(check_threshold, thresholds))
-        studies = []
+        analyses = []
         for name, path in zip(run_names(runs), runs, strict=True):
             progress(f"{name}: reading the model and its data")
-            studies.append(Study(name, path, overrides, splits, limit, inputs))
-        _require_one_task(studies)
-        stages = Progress(progress, sum(study.stages for study in studies))
-        findings = [study.run(thresholds, examples, stages) for study in studies]
+            analyses.append(Analysis(name, path, overrides, splits, limit, inputs))
+        _require_one_task(analyses)
+        stages = Progress(progress, sum(analysis.stages for analysis in analyses))
+        findings = [analysis.run(thresholds, examples, stages) for analysis in analyses]
         return cls(findings, Inputs.of_models(runs, overrides))
 
     @cached_property
@@ -96,9 +96,9 @@ class Report:
         )
 
 
-def _require_one_task(studies: Sequence[Study]) -> None:
-    tasks = {study.model.config.data.task for study in studies}
-    metrics = {study.model.task.metric for study in studies}
+def _require_one_task(analyses: Sequence[Analysis]) -> None:
+    tasks = {analysis.model.config.data.task for analysis in analyses}
+    metrics = {analysis.model.task.metric for analysis in analyses}
     for kinds, word in ((tasks, "task"), (metrics, "metric")):
         if len(kinds) > 1:
             raise UserError(

@@ -15,7 +15,7 @@ PARTICULAR_TOKENS = 5
 MAX_LISTED_TOKENS = 20  # With those that tie with the last of them. Further ties are only counted.
 # Added to each token's count when ranking, so that one seen twice does not come first by luck.
 _RARITY_PENALTY = 20
-_MOST_LEVELS = 16  # Of a task's own difficulty. More are put into groups, as lengths are.
+_MAX_LEVELS = 16  # Of a task's own difficulty. More are put into groups, as lengths are.
 _GROUPS = 12
 
 
@@ -50,7 +50,7 @@ def grouped(
     values: Float[np.ndarray, " examples"], keep_few: bool
 ) -> Float[np.ndarray, " examples"]:
     """The middle of each value's group. With `keep_few`, a few distinct values stay as they are."""
-    if keep_few and len(np.unique(values)) <= _MOST_LEVELS:
+    if keep_few and len(np.unique(values)) <= _MAX_LEVELS:
         return values
     # The rare highest values join the last group, which would otherwise leave most groups empty.
     values = np.minimum(values, np.quantile(values, 0.99, method="higher"))

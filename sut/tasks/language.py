@@ -10,7 +10,7 @@ from sut.config import Config
 from sut.data.corpus import Place, TextPair, Written
 from sut.data.documents import numbered_lines
 from sut.data.examples import Examples
-from sut.data.preparing import Preparation
+from sut.data.preparation import Preparation
 from sut.data.table_files import has_records
 from sut.data.vocabulary import START
 from sut.tasks.description import Description

@@ -11,13 +11,12 @@ import numpy as np
 from jaxtyping import Bool
 
 from sut.config import Config
-from sut.data.dropping import warn_of_unknown
+from sut.data.dropped_pairs import warn_of_unknown
 from sut.data.examples import Examples, Sequences
+from sut.data.holdout import TextSplit, held_out_as_before, require_known_split
 from sut.data.passages import Passages
 from sut.data.provenance import HeldOutText, Keys, Provenance
 from sut.data.running_text import RunningText, TextPreparation, cut_into_blocks
-from sut.data.splitting import require_known_split
-from sut.data.text_splitting import TextSplit, held_out_as_before
 from sut.data.vocabulary import END, START, Vocabulary
 from sut.errors import LineError, UserError, quote
 from sut.tasks.description import Description
@@ -121,11 +120,11 @@ class RunningTextTask(LanguageModelTask):
         return RunningText(self.files(split, "a text file"), self.text_field)
 
     @cached_property
-    def row_keys(self) -> Keys:
+    def example_keys(self) -> Keys:
         return self._passages.keys
 
     def training_keys(self, examples: Examples | None) -> Keys:
-        return self._split.training_keys() if self.valid_fraction else self.row_keys
+        return self._split.training_keys() if self.valid_fraction else self.example_keys
 
     def provenance_after(self, examples: Examples | None) -> Provenance:
         held_out = None

@@ -12,10 +12,10 @@ from sut.config.part_settings import ScanSettings
 from sut.data.corpus import Share, Written, plain_or_gzipped
 from sut.data.examples import Examples
 from sut.data.provenance import Keys
-from sut.data.subwords import Pieces
+from sut.data.subword_vocabulary import Pieces
 from sut.errors import UserError
 from sut.tasks.description import Description
-from sut.tasks.tables import Seq2SeqTask
+from sut.tasks.seq2seq import Seq2SeqTask
 from sut.tasks.text_task import TEXT_KEYS
 
 

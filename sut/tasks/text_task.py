@@ -23,13 +23,13 @@ from sut.data.corpus import (
     store_pairs,
     stored_pairs,
 )
-from sut.data.dropping import refuse_unasked_loss, warn_of_loss, warn_of_unknown
+from sut.data.dropped_pairs import refuse_unasked_loss, warn_of_loss, warn_of_unknown
 from sut.data.examples import Examples, Sequences
+from sut.data.holdout import held_out_examples
 from sut.data.lengths import too_long_advice, warn_of_long_references
-from sut.data.preparing import Preparation
-from sut.data.provenance import Keys, checksum, text_keys
-from sut.data.splitting import Mask, held_out_rows
-from sut.data.subwords import Pieces
+from sut.data.preparation import Preparation
+from sut.data.provenance import Keys, Mask, checksum, text_keys
+from sut.data.subword_vocabulary import Pieces
 from sut.data.tensorflow_datasets import read_split
 from sut.data.tokenizers import STORED_FILES, TOKENIZER_KEYS, Tokenizer
 from sut.data.vocabulary import END, START, Vocabulary
@@ -59,7 +59,7 @@ class TextTask(Task):
     settled_keys: ClassVar[Sequence[str]] = TOKENIZER_KEYS
     layouts: ClassVar[Sequence[str]] = ("encoder-decoder", "decoder")
     stored_files: ClassVar[Sequence[str]] = STORED_FILES
-    MOST_DROPPED: ClassVar[float] = 0.5  # The share of pairs that a default may leave out.
+    MAX_DROPPED: ClassVar[float] = 0.5  # The share of pairs that a default may leave out.
 
     def __init__(self, config: Config, stored: Path | None) -> None:
         self.config = config.data
@@ -100,12 +100,12 @@ class TextTask(Task):
         return Share(self.read("train"), self._is_held_out == (split == "valid"))
 
     @cached_property
-    def row_keys(self) -> Keys:
+    def example_keys(self) -> Keys:
         """Of each row of the training files, with any that are held out."""
         return self.input_keys(source for source, _ in self.read("train"))
 
     def training_keys(self, examples: Examples | None) -> Keys | None:
-        return self.row_keys[~self._is_held_out] if self.valid_fraction else self.row_keys
+        return self.example_keys[~self._is_held_out] if self.valid_fraction else self.example_keys
 
     def input_keys(self, inputs: Iterable[str]) -> Keys:
         return text_keys(inputs, self.keeps_spacing)
@@ -134,7 +134,7 @@ class TextTask(Task):
         # A fault in the held-out files must show now, and not after hours of training.
         if not self.valid_fraction and not (found := self.held_out("valid")).inputs:
             raise UserError(f"the valid split has no examples. Check {found.origin}.")
-        if self.valid_fraction and len(self.row_keys) and not self._is_held_out.any():
+        if self.valid_fraction and len(self.example_keys) and not self._is_held_out.any():
             raise UserError(
                 f"the valid split has no examples, since {self.read('train').files[0]} has only "
                 "one input. Add others, or set data.valid."
@@ -142,7 +142,7 @@ class TextTask(Task):
         splits = {split: self.held_out(split) for split in self.test_splits}
         training, report = self._training
         if not self._has_begun:  # A run that has begun may go on.
-            refuse_unasked_loss(self.config, report, self.MOST_DROPPED)
+            refuse_unasked_loss(self.config, report, self.MAX_DROPPED)
         self._require_room_in_a_batch(training)
         examples = {"train": training, "valid": self.examples("valid")}
         for split in self.test_splits:
@@ -256,7 +256,7 @@ class TextTask(Task):
     def _is_held_out(self) -> Mask:
         assert self.valid_fraction
         origin = str(self.read("train").files[0])
-        return held_out_rows(self.row_keys, self.valid_fraction, self.provenance, origin)
+        return held_out_examples(self.example_keys, self.valid_fraction, self.provenance, origin)
 
     @property
     def _share(self) -> str | None:

@@ -17,7 +17,7 @@ from sut.tasks.description import Description, Published, Verdict
 from sut.tasks.scoring import References
 from sut.tasks.text_task import FILE_KEYS, PAIR_KEYS, TextTask
 
-LEAST_CHRF = 50  # Few translations equal their reference, so an error is one that scores less.
+MIN_CHRF = 50  # Few translations equal their reference, so an error is one that scores less.
 
 
 class TranslationTask(TextTask):
@@ -96,12 +96,12 @@ class TranslationTask(TextTask):
                 "tokenised_compound_split_bleu": "tokenised BLEU",
                 "signature": "sacreBLEU signature",
             },
-            error=f"chrF under {LEAST_CHRF}",
+            error=f"chrF under {MIN_CHRF}",
         )
 
     def judge(self, output: str, reference: str) -> Verdict:
         chrf = sentence_chrf(self.normalised(output), [self.normalised(reference)]).score
-        return Verdict(chrf < LEAST_CHRF, f"chrF {chrf:.0f}")
+        return Verdict(chrf < MIN_CHRF, f"chrF {chrf:.0f}")
 
     def published(self, split: str) -> Published | None:
         is_wmt = self._dataset and not self.config.test and self.config.source_lang == "en"

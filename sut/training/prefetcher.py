@@ -67,7 +67,7 @@ class Prefetcher:
         batch = self.batches.share(done, lambda rows: partitioner.own_rows(fitted(rows))[:rows])
         # Empty rows come last, so that augmentation draws the same numbers on any mesh.
         batch = self.augment(batch, self.batches.augmentation_rng(done))
-        return jax.tree.map(partitioner.put_rows, batch.with_rows(fitted(len(batch.source))))
+        return jax.tree.map(partitioner.put_rows, batch.padded_to(fitted(len(batch.source))))
 
 
 def require_finite(name: str, value: float, update: int) -> None:

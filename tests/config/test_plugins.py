@@ -44,7 +44,7 @@ def test_every_command_works_with_own_parts_and_names_one_that_is_missing(
     assert weights["self_attention.positions.slopes"][0] != 1
 
     few = ("--limit", 4, "--thresholds", 0.5, "--json")
-    monkeypatch.setattr("sut.inference.sweep.MOST_PASSES", 1)
+    monkeypatch.setattr("sut.inference.sweep.MAX_PASSES", 1)
     swept = json.loads(command("sweep", run, *few, *plugin).out)["splits"]["valid"][-1]
     macs = swept["macs_by_component"]
     assert macs["routers"] * (16 + 2) == macs["halting_head"] * 4

@@ -10,8 +10,8 @@ import pytest
 
 import sut
 from sut.config.files import load_config
+from sut.data.holdout import every_nth_example, held_out_examples
 from sut.data.provenance import PROVENANCE_FILES, Provenance, text_keys
-from sut.data.splitting import every_nth_row, held_out_rows
 from sut.storage.checkpoints import Checkpoints
 from sut.storage.export_folder import ExportFolder
 from sut.storage.run_folder import RunFolder
@@ -92,8 +92,8 @@ def test_fine_tuning_holds_out_nothing_that_its_origin_had(case, tmp_path):
 def test_copies_of_an_input_stay_on_one_side():
     keys = text_keys([text for text, _ in ROWS] + [f" {text}  " for text, _ in ROWS[::2]])
     for taken in (
-        held_out_rows(keys, 0.1, Provenance(), ""),
-        every_nth_row(keys, 10, Provenance(), ""),
+        held_out_examples(keys, 0.1, Provenance(), ""),
+        every_nth_example(keys, 10, Provenance(), ""),
     ):
         assert taken.any()
         assert not np.isin(keys[taken], keys[~taken]).any()
@@ -101,9 +101,9 @@ def test_copies_of_an_input_stay_on_one_side():
 
 def test_every_tenth_row_is_found_again_after_sorting():
     keys = text_keys(text for text, _ in ROWS)
-    taken = every_nth_row(keys, 10, Provenance(), "")
+    taken = every_nth_example(keys, 10, Provenance(), "")
     moved, trained = np.sort(keys), Provenance().adding(keys[~taken])
-    assert set(moved[every_nth_row(moved, 10, trained, "")]) == set(keys[9::10])
+    assert set(moved[every_nth_example(moved, 10, trained, "")]) == set(keys[9::10])
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 import sut
 from sut.config.files import load_config
-from sut.data.lexicon import Lexicon
-from sut.data.subwords import Subwords
+from sut.data.subword_vocabulary import SubwordVocabulary
 from sut.data.vocabulary import END, UNKNOWN
+from sut.data.word_vocabulary import WordVocabulary
 from sut.tasks import make_task
 from tests.support import number_pairs, write_parallel
 
@@ -65,8 +65,8 @@ def test_a_users_model_may_have_other_special_ids(tmp_path):
 
 @given(st.text("ab \n\t", max_size=20), st.sampled_from(["word", "char"]))
 def test_running_text_loses_no_white_space(text, unit):
-    lexicon = Lexicon.train([text], 100, unit, running=True)
-    assert lexicon.decode_running(lexicon.encode_running(text)) == text
+    vocabulary = WordVocabulary.train([text], 100, unit, running=True)
+    assert vocabulary.decode_running(vocabulary.encode_running(text)) == text
 
 
 @pytest.mark.parametrize("name", ["char", "word", "bpe", "unigram"])
@@ -143,7 +143,7 @@ def test_no_space_is_added_where_a_text_is_cut_or_continued(tmp_path):
 @pytest.mark.parametrize("pieces", ["bpe", "unigram"])
 def test_bytes_spell_the_rare_characters_of_too_large_an_alphabet(pieces):
     lines = [f"one two {chr(0x4E00 + n)}{chr(0x5E00 + n)}" for n in range(200)]
-    vocabulary = Subwords.train(lines, 300, pieces)
+    vocabulary = SubwordVocabulary.train(lines, 300, pieces)
     assert len(vocabulary) <= 300
     assert [vocabulary.decode(ids) for ids in vocabulary.encode(lines)] == lines
     assert "<0x" not in "".join(vocabulary.spell(vocabulary.encode(["one two"])[0]))
@@ -151,4 +151,4 @@ def test_bytes_spell_the_rare_characters_of_too_large_an_alphabet(pieces):
 
 def test_an_earlier_vocabulary_of_characters_keeps_its_spelling():
     stored = b'{"format_version":1,"unit":"char","running":false,"tokens":[" ","#"]}'
-    assert Lexicon(stored).encode([" #  #"]) == [[4, 3, 4, END]]
+    assert WordVocabulary(stored).encode([" #  #"]) == [[4, 3, 4, END]]

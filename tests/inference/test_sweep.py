@@ -19,7 +19,7 @@ def model(finished_run):
 
 @pytest.fixture(autouse=True)
 def one_pass(monkeypatch):
-    monkeypatch.setattr(sweeping, "MOST_PASSES", 1)
+    monkeypatch.setattr(sweeping, "MAX_PASSES", 1)
 
 
 def test_each_point_is_what_eval_gives_at_that_threshold(finished_run, command):
@@ -70,7 +70,7 @@ def test_timing_is_interleaved_and_takes_the_median_of_short_passes(model, monke
             yield batch._replace(seconds=0.6 / batches * threshold + 9 * (len(order) == 5))
 
     monkeypatch.setattr(model, "answer", clocked)
-    monkeypatch.setattr(sweeping, "MOST_PASSES", 9)
+    monkeypatch.setattr(sweeping, "MAX_PASSES", 9)
     half, full = sweep(model, [0.5], limit=20).splits["valid"]
     assert order == [0.5, 1] * batches * 5
     assert (half["seconds"], full["seconds"], half["time_saved"]) == pytest.approx((0.3, 0.6, 0.5))

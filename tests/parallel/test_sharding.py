@@ -78,7 +78,7 @@ def three_updates(mesh):
     for done in range(3):
         # Some devices get long rows, some short ones and some none.
         lengths = [9, 9, 9, 9, 1, 2, 7, 4, 5, 9, 3, 1, 8]
-        batch = Batch(random_ids(lengths, 9, done), random_ids([1] * 13, 1, done)).with_rows(rows)
+        batch = Batch(random_ids(lengths, 9, done), random_ids([1] * 13, 1, done)).padded_to(rows)
         signals = partitioner.put_rows(np.arange(partitioner.mesh.size, dtype=np.int32))
         old, batch = state, jax.tree.map(partitioner.put_rows, batch)
         state, metrics = program(state, batch, np.int32(done), signals)
@@ -128,7 +128,7 @@ def crossed_gradients(split):
     step = TrainStep(config, task.symbols, losses=task.losses())
     examples = task.examples("train").select(np.arange(13))
     batch = Batch(examples.source.padded(13, 32), examples.target.padded(13, 1))
-    batch = batch.with_rows(step.fitted_rows(13))
+    batch = batch.padded_to(step.fitted_rows(13))
     weights = weights_of(randomised(step.model))
     return jax.device_get(jax.jit(step.gradients)(weights, batch, 0))
 

@@ -26,13 +26,13 @@ from sut.inference.splits import Split
 from sut.inference.tracing import StackTrace, Trace
 from sut.kernels import select_kernels
 from sut.model import Usage
-from sut.report import browsing, tables
-from sut.report.choosing import harder_splits, thinned
+from sut.report import browser_data, tables
 from sut.report.history import read_history
+from sut.report.model_description import departures
 from sut.report.privacy import run_names, shared_settings, without_paths
+from sut.report.selection import harder_splits, thinned
 from sut.report.statistics import Pool, summarise_router
 from sut.report.summary import headline
-from sut.report.wording import departures
 from sut.system.printable import printable
 from sut.tasks import Task, make_task
 from sut.training.losses import mim
@@ -143,7 +143,7 @@ def test_the_numbers_drawn_are_those_of_eval_and_sweep(made, model, monkeypatch)
     for name, scores in evaluated.items():
         assert all(run["splits"][name][key] == scores[key] for key in scores.keys() - {"seconds"})
 
-    monkeypatch.setattr(sweeping, "MOST_PASSES", 1)
+    monkeypatch.setattr(sweeping, "MAX_PASSES", 1)
     swept = sweeping.sweep(model, [0.3, 0.7, 0.999], OPTIONS["splits"], 24).splits
     trade_off, scores = Figure().subplots(2)
     drawing.plot_trade_off(trade_off, made.runs)
@@ -218,7 +218,7 @@ def test_a_generated_task_places_its_inputs_and_judges_its_answers(preset):
 
 def test_a_passage_joins_bytes_into_characters_and_keeps_its_lines():
     tokens = ["▁caf", "<0xC3>", "<0xA9>", "<0x0A>", "↵", "\x1b"]
-    assert browsing.as_passage(tokens) == [" caf", "", "é", "↵\n", "↵\n", "\\x1b"]
+    assert browser_data.as_passage(tokens) == [" caf", "", "é", "↵\n", "↵\n", "\\x1b"]
 
 
 @pytest.mark.slow
@@ -375,9 +375,9 @@ def test_a_long_history_is_thinned_and_keeps_its_last_whole_line(tmp_path):
 
 @pytest.mark.slow
 def test_examples_give_way_to_the_size_of_the_page(made, monkeypatch):
-    (everything,) = browsing.browser_data(made._findings)["runs"]
-    monkeypatch.setattr(browsing, "MOST_BYTES", len("".join(everything["examples"][:3])))
-    (cut,) = browsing.browser_data(made._findings)["runs"]
+    (everything,) = browser_data.browser_data(made._findings)["runs"]
+    monkeypatch.setattr(browser_data, "MAX_BYTES", len("".join(everything["examples"][:3])))
+    (cut,) = browser_data.browser_data(made._findings)["runs"]
     assert cut["examples"] == everything["examples"][:3] != everything["examples"]
 
 

@@ -11,7 +11,7 @@ import sacrebleu
 from sut import UserError
 from sut.config import Config
 from sut.config.files import load_config
-from sut.inference.comparing import paired_test
+from sut.inference.comparison import paired_test
 from sut.tasks import make_task
 from sut.tasks.bleu import usual_tokenizer
 

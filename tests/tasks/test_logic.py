@@ -11,11 +11,10 @@ from sut import UserError
 from sut.config import Config
 from sut.data.batching import Batch
 from sut.model import PADDING
-from sut.tasks.logic.formulas import OPERATORS, parse, relation, to_prefix
+from sut.tasks.logic.formulas import IDS, OPERATORS, parse, relation, to_prefix
 from sut.tasks.logic.generator import generate_pairs
 from sut.tasks.logic.hints import ASSIGNMENTS, HINT_BITS, truth_tables
 from sut.tasks.logic.task import PATTERNS, LogicTask
-from sut.tasks.logic.tokens import IDS
 
 # Each formula is drawn in the published spelling, in prefix notation and as Python.
 FORMULAS = st.recursive(

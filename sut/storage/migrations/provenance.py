@@ -26,7 +26,7 @@ from sut.storage.models import open_folder
 from sut.system.text import composed, read_lines
 from sut.tasks import Task, make_task
 from sut.tasks.logic.task import VALIDATE_ONE_IN, LogicTask
-from sut.tasks.tables import Seq2SeqTask
+from sut.tasks.seq2seq import Seq2SeqTask
 from sut.tasks.text_task import TextTask
 
 _OLD = Provenance(
@@ -54,7 +54,7 @@ def provenance_of(folder: ModelFolder, config: Config) -> Provenance:
             # Any row of a file that has changed may have been trained on. Under another name,
             # it is other data, such as that for fine-tuning.
             if _file_names(task.config) & _file_names(data):
-                lost = lost or found.adding(task.row_keys)
+                lost = lost or found.adding(task.example_keys)
             if _was_trained_on(folder, task):
                 return _with_origin(_pinned(found, task), task, trained, folder)
     return (lost or _OLD).noting(positions=None, held_out_text=None, is_split_lost=True, files={})
@@ -134,7 +134,7 @@ def _pinned(found: Provenance, task: TextTask | LogicTask) -> Provenance:
     """Its split by position holds for these rows in this order, and for no others."""
     positions = found.notes.positions
     return found.noting(
-        positions=positions and (positions[0], checksum(task.row_keys)), has_all_keys=True
+        positions=positions and (positions[0], checksum(task.example_keys)), has_all_keys=True
     )
 
 
@@ -151,7 +151,7 @@ def _with_origin(
         origin = provenance_of(source, trained)
     except UserError:
         return found.noting(has_all_keys=False)
-    leaks = (origin.has(task.row_keys) & ~found.has(task.row_keys)).any()
+    leaks = (origin.has(task.example_keys) & ~found.has(task.example_keys)).any()
     positions = None if leaks else found.notes.positions
     found = found.noting(held_out_text=None) if leaks else found
     return found.adding(origin.keys).noting(

@@ -27,11 +27,11 @@ from sut.data.vocabulary import UNKNOWN
 from sut.errors import UserError, quote
 from sut.system.remote import local_copy
 from sut.tasks import published
+from sut.tasks.augmentation import rename
 from sut.tasks.cfq.archive import read_archive
 from sut.tasks.cfq.queries import group, is_query, spell_query, spell_question, ungroup
 from sut.tasks.description import Description, Published
 from sut.tasks.interface import HeldOut
-from sut.tasks.renaming import rename
 from sut.tasks.text_task import PAIR_KEYS, TextTask
 
 _ENTITIES = [f"M{number}" for number in range(10)]

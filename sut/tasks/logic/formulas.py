@@ -1,4 +1,4 @@
-"""Reading formulas, and finding the relation between two of them."""
+"""The tokens of formulas, parsing them, and finding the relation between two of them."""
 
 import re
 from typing import NamedTuple
@@ -9,6 +9,9 @@ from sut.errors import UserError, quote
 VARIABLES = ("a", "b", "c", "d", "e", "f")
 OPERATORS = ("not", "and", "or")
 LABELS = ("=", "<", ">", "^", "|", "v", "#")
+# Stored runs depend on this order. Labels come first, so a label's id is also its class.
+TOKENS = (*LABELS, "<start>", "<sep>", "(", ")", *OPERATORS, *VARIABLES)
+IDS = {token: number for number, token in enumerate(TOKENS)}
 
 # A truth table is an integer with one bit for each assignment of the variables.
 _ASSIGNMENTS = range(2 ** len(VARIABLES))

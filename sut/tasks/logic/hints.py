@@ -7,9 +7,8 @@ from jaxtyping import Array, Float, Int
 
 from sut.model import PADDING
 from sut.model.extra_loss import ExtraLoss, ForwardPass, Mean, Update
-from sut.tasks.logic.evaluation import evaluate
-from sut.tasks.logic.formulas import OPERATORS, TABLES, VARIABLES
-from sut.tasks.logic.tokens import IDS, TOKENS
+from sut.tasks.logic.formulas import IDS, OPERATORS, TABLES, TOKENS, VARIABLES
+from sut.tasks.logic.truth_tables import evaluate
 
 # Those with an even number of true variables. Any five variables take all their values in them.
 ASSIGNMENTS = [row for row in range(2 ** len(VARIABLES)) if row.bit_count() % 2 == 0]

@@ -9,8 +9,8 @@ from sut.system.text import read_text
 from sut.tasks.logic.formulas import LABELS, Pair, check_length, parse, split_fields
 from sut.tasks.logic.generator import generate_pairs
 
-MOST_OPERATORS = 12  # The last file also holds the pairs with more.
-MOST_TRAINING_OPERATORS = 6
+MAX_OPERATORS = 12  # The last file also holds the pairs with more.
+MAX_TRAINING_OPERATORS = 6
 TEST_PERCENT = 15
 
 
@@ -60,8 +60,8 @@ class GeneratedFiles:
 
     @cached_property
     def _by_operators(self) -> list[list[Pair]]:
-        groups: list[list[Pair]] = [[] for _ in range(MOST_OPERATORS + 1)]
+        groups: list[list[Pair]] = [[] for _ in range(MAX_OPERATORS + 1)]
         for pair in generate_pairs(self.config.generated_pairs, self.config.seed):
             check_length(pair.left, pair.right, self.config.max_length)
-            groups[min(pair.operators, MOST_OPERATORS)].append(pair)
+            groups[min(pair.operators, MAX_OPERATORS)].append(pair)
         return groups

@@ -11,18 +11,21 @@ import numpy as np
 from sut.config import Config, DataConfig
 from sut.data.batching import Batch
 from sut.data.examples import Examples, Sequences
-from sut.data.provenance import Keys, hashed
-from sut.data.splitting import Mask, every_nth_row
+from sut.data.holdout import every_nth_example
+from sut.data.provenance import Keys, Mask, hashed
 from sut.errors import UserError, quote
 from sut.model import PADDING, VocabSpec
 from sut.model.extra_loss import ExtraLoss
 from sut.system.remote import local_copy
 from sut.tasks import published
+from sut.tasks.augmentation import rename
 from sut.tasks.description import Description, Published
 from sut.tasks.interface import HeldOut, Task
-from sut.tasks.logic.describing import describe, describe_operators
+from sut.tasks.logic.description import describe, describe_operators
 from sut.tasks.logic.formulas import (
+    IDS,
     LABELS,
+    TOKENS,
     VARIABLES,
     Pair,
     check_length,
@@ -32,13 +35,11 @@ from sut.tasks.logic.formulas import (
 )
 from sut.tasks.logic.hints import HINT_BITS, HintLoss
 from sut.tasks.logic.sources import (
-    MOST_OPERATORS,
-    MOST_TRAINING_OPERATORS,
+    MAX_OPERATORS,
+    MAX_TRAINING_OPERATORS,
     GeneratedFiles,
     PublishedFiles,
 )
-from sut.tasks.logic.tokens import IDS, TOKENS
-from sut.tasks.renaming import rename
 
 VALIDATE_ONE_IN = 10
 PATTERNS = {
@@ -79,14 +80,14 @@ class LogicTask(Task):
     @classmethod
     def data_files(cls, data: DataConfig) -> Iterator[str]:
         for part in ("train", "test") if data.path else ():
-            yield from (f"{data.path}/{part}{n}" for n in range(MOST_OPERATORS + 1))
+            yield from (f"{data.path}/{part}{n}" for n in range(MAX_OPERATORS + 1))
 
     def __init__(self, config: Config, stored: Path | None = None) -> None:
         self._loss = config.loss
         self.config = data = config.data
         # A classifier reads its answer at the first token, so that one carries no content.
         self.opening = [IDS["<start>"]] if config.model.layout == "classifier" else []
-        counts = range(MOST_TRAINING_OPERATORS + 1 if data.split else 0, MOST_OPERATORS + 1)
+        counts = range(MAX_TRAINING_OPERATORS + 1 if data.split else 0, MAX_OPERATORS + 1)
         self._test_files = {f"test{n}": range(n, n + 1) for n in counts}
         if data.split:
             self._test_files["test"] = counts
@@ -126,12 +127,12 @@ class LogicTask(Task):
         return [pair for pair in pairs if self._has_pattern(pair)] if self.config.split else pairs
 
     @cached_property
-    def row_keys(self) -> Keys:
+    def example_keys(self) -> Keys:
         """Of each pair of the training files, with those that are held out."""
         return self.input_keys(map(_as_input, self._short_pairs))
 
     def training_keys(self, examples: Examples | None) -> Keys:
-        return self.row_keys[~self._is_held_out]
+        return self.example_keys[~self._is_held_out]
 
     def input_keys(self, inputs: Iterable[str]) -> Keys:
         return hashed(map(str.encode, inputs))
@@ -173,13 +174,13 @@ class LogicTask(Task):
 
     @cached_property
     def _short_pairs(self) -> list[Pair]:
-        files = (self.files.pairs("train", n) for n in range(MOST_TRAINING_OPERATORS + 1))
+        files = (self.files.pairs("train", n) for n in range(MAX_TRAINING_OPERATORS + 1))
         return [pair for pairs in files for pair in pairs if not self._has_pattern(pair)]
 
     @cached_property
     def _is_held_out(self) -> Mask:
         origin = self.config.path or "the generated data"
-        return every_nth_row(self.row_keys, VALIDATE_ONE_IN, self.provenance, origin)
+        return every_nth_example(self.example_keys, VALIDATE_ONE_IN, self.provenance, origin)
 
     def _has_pattern(self, pair: Pair) -> bool:
         return any(p in pair.left.text or p in pair.right.text for p in PATTERNS[self.config.split])

@@ -11,8 +11,8 @@ from sut.errors import LineError, UserError, quote
 from sut.system.text import read_text
 from sut.tasks.synthetic.task import words
 
-MOST_STATES, MOST_SYMBOLS = 128, 1024
-_MOST_BYTES = 2**24
+MAX_STATES, MAX_SYMBOLS = 128, 1024
+_MAX_BYTES = 2**24
 
 
 class Automaton(NamedTuple):
@@ -51,8 +51,8 @@ def a5() -> Automaton:
 
 def read_automaton(path: Path) -> Automaton:
     """A line is `FROM TO SYMBOL`, or an accepting state alone. The first `FROM` is the start."""
-    if path.is_file() and path.stat().st_size > _MOST_BYTES:
-        raise UserError(f"{path} has over {_MOST_BYTES:,} bytes, too many for an automaton.")
+    if path.is_file() and path.stat().st_size > _MAX_BYTES:
+        raise UserError(f"{path} has over {_MAX_BYTES:,} bytes, too many for an automaton.")
     moves: dict[tuple[str, str], str] = {}
     accepting: dict[str, int] = {}
     for number, line in enumerate(read_text(path).split("\n"), start=1):
@@ -71,10 +71,10 @@ def read_automaton(path: Path) -> Automaton:
                 raise LineError(str(path), number, f"{quote(line)} {fault}")
     states = list(dict.fromkeys([*(state for state, _ in moves), *moves.values()]))
     alphabet = list(dict.fromkeys(symbol for _, symbol in moves))
-    if not moves or len(states) > MOST_STATES or len(alphabet) > MOST_SYMBOLS:
+    if not moves or len(states) > MAX_STATES or len(alphabet) > MAX_SYMBOLS:
         raise UserError(
             f"{path} has {len(states)} states and {len(alphabet)} symbols. "
-            f"Give from 1 to {MOST_STATES} states, and up to {MOST_SYMBOLS} symbols."
+            f"Give from 1 to {MAX_STATES} states, and up to {MAX_SYMBOLS} symbols."
         )
     for state in accepting.keys() - set(states):
         fault = f"{quote(state)} is no state. Remove the line if it is a title."

@@ -11,10 +11,10 @@ import numpy as np
 from sut.config import Config
 from sut.errors import UserError, quote
 from sut.tasks.description import Description
-from sut.tasks.synthetic.task import GENERATOR_KEYS, Rows, SyntheticTask, words
+from sut.tasks.synthetic.task import GENERATOR_KEYS, Ids, SyntheticTask, words
 
 ANSWERS = ("no", "yes")
-FEWEST_NODES = 4
+MIN_NODES = 4
 _GRAPHS_AT_ONCE = 4096
 _START = len(ANSWERS)
 # A node has a token for each of these parts that it can play.
@@ -56,15 +56,15 @@ class ConnectivityTask(SyntheticTask):
     def __init__(self, config: Config, stored: Path | None = None) -> None:
         data = config.data
         most = max(data.length, data.test_length or 0)
-        if min(data.length, data.test_length or most) < FEWEST_NODES or most > data.symbols:
+        if min(data.length, data.test_length or most) < MIN_NODES or most > data.symbols:
             raise UserError(
-                f"a graph needs from {FEWEST_NODES} to data.symbols={data.symbols} nodes. "
+                f"a graph needs from {MIN_NODES} to data.symbols={data.symbols} nodes. "
                 "Change data.length or data.test_length, or train a new model with more."
             )
         nodes = [role.format(node) for role in _ROLES for node in range(data.symbols)]
-        super().__init__(data, ANSWERS, ["<start>", *nodes], least=FEWEST_NODES)
+        super().__init__(data, ANSWERS, ["<start>", *nodes], least=MIN_NODES)
 
-    def draw(self, size: int, count: int, rng: np.random.Generator) -> tuple[Rows, Rows]:
+    def draw(self, size: int, count: int, rng: np.random.Generator) -> tuple[Ids, Ids]:
         every, half = np.arange(self.config.symbols, dtype=np.int32), size // 2
         parts = np.diff([*range(0, count, _GRAPHS_AT_ONCE), count])
         nodes = np.vstack(
@@ -104,7 +104,7 @@ class ConnectivityTask(SyntheticTask):
             token_types={"start": "<start>", "question": r".*\?.*", "edge": ".*"},
         )
 
-    def _ids(self, nodes: Rows) -> Rows:
+    def _ids(self, nodes: Ids) -> Ids:
         """From the two nodes of the question, and then those of each edge."""
         place = np.arange(nodes.shape[1], dtype=np.int32)
         role = np.where(place < 2, place, 2 + place % 2)

@@ -11,7 +11,7 @@ from sut.config import Config
 from sut.config.part_settings import LookupSettings
 from sut.errors import UserError, quote
 from sut.tasks.description import Description
-from sut.tasks.synthetic.task import GENERATOR_KEYS, Rows, SyntheticTask, look_up, words
+from sut.tasks.synthetic.task import GENERATOR_KEYS, Ids, SyntheticTask, look_up, words
 
 _TABLES = 3  # The stream of random numbers after those of the splits.
 
@@ -50,7 +50,7 @@ class LookupTask(SyntheticTask):
     def sizes_between(self, least: int, most: int) -> list[int]:
         return list(range(least, most + 1))
 
-    def draw(self, size: int, count: int, rng: np.random.Generator) -> tuple[Rows, Rows]:
+    def draw(self, size: int, count: int, rng: np.random.Generator) -> tuple[Ids, Ids]:
         functions = rng.integers(len(self.functions), size=(count, size))
         symbol = answer = rng.integers(len(self.answers), size=(count, 1))
         for function in functions.T[::-1]:

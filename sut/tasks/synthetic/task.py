@@ -16,9 +16,9 @@ from sut.system.text import composed
 from sut.tasks.description import Description, Difficulty
 from sut.tasks.interface import HeldOut, Task
 
-Rows = Int[np.ndarray, "examples length"]
+Ids = Int[np.ndarray, "examples length"]
 HELD_OUT_EXAMPLES = 1000
-MOST_TOKENS = 200_000_000
+MAX_TOKENS = 200_000_000
 GENERATOR_KEYS = ("generated_pairs", "seed", "generated_tests")
 _TRAIN, _VALID, _TEST = range(3)
 
@@ -48,9 +48,9 @@ class SyntheticTask(Task, ABC):
             )
         mean = np.mean(list(map(self.tokens_at, self.sizes)))
         for key, each in (("generated_pairs", mean), ("generated_tests", tokens)):
-            if (getattr(config, key) or 0) * each > MOST_TOKENS:
+            if (getattr(config, key) or 0) * each > MAX_TOKENS:
                 raise UserError(
-                    f"data.{key}={getattr(config, key)} would make over {MOST_TOKENS:,} tokens at "
+                    f"data.{key}={getattr(config, key)} would make over {MAX_TOKENS:,} tokens at "
                     "these lengths. Lower it."
                 )
 
@@ -58,7 +58,7 @@ class SyntheticTask(Task, ABC):
         return doubling(least, most)
 
     @abstractmethod
-    def draw(self, size: int, count: int, rng: np.random.Generator) -> tuple[Rows, Rows]:
+    def draw(self, size: int, count: int, rng: np.random.Generator) -> tuple[Ids, Ids]:
         """Sources and their targets."""
 
     @abstractmethod
@@ -72,7 +72,7 @@ class SyntheticTask(Task, ABC):
 
     def examples(self, split: str) -> Examples:
         sides = zip(*self._drawn(split), strict=True)
-        return Examples(*map(Sequences.of_rows, sides))
+        return Examples(*map(Sequences.of_arrays, sides))
 
     def held_out(self, split: str) -> HeldOut:
         drawn = self._drawn(split)
@@ -111,7 +111,7 @@ class SyntheticTask(Task, ABC):
             difficulty=Difficulty("size", lambda x: by_length[len(self.parse(x))], most, tested),
         )
 
-    def _drawn(self, split: str) -> list[tuple[Rows, Rows]]:
+    def _drawn(self, split: str) -> list[tuple[Ids, Ids]]:
         stream, sizes, total = _TRAIN, self.sizes, self.config.generated_pairs
         if split == "valid":
             stream, sizes, total = _VALID, self.valid_sizes, HELD_OUT_EXAMPLES

@@ -14,7 +14,7 @@ from sentencepiece import sentencepiece_model_pb2
 from sut import UserError
 from sut.config.files import load_config
 from sut.data.corpus import ParallelFiles, read_aligned
-from sut.data.subwords import Subwords
+from sut.data.subword_vocabulary import SubwordVocabulary
 from sut.model import PADDING
 from sut.tasks import make_task
 from sut.tasks.data_checks import prepare_and_check
@@ -80,7 +80,7 @@ def test_prepared_data_is_reused_until_the_files_change(tmp_path, settings, monk
     write_parallel(tmp_path / "train", PAIRS)
     first = task_of(settings).prepare()
     with monkeypatch.context() as patched:
-        patched.delattr(Subwords, "train")
+        patched.delattr(SubwordVocabulary, "train")
         assert task_of(settings).prepare() == first
     write_parallel(tmp_path / "train", PAIRS[::-1])
     assert training_text(task_of(settings)) == PAIRS[::-1]
@@ -90,7 +90,7 @@ def test_an_interrupted_preparation_is_never_taken_for_a_finished_one(
     tmp_path, settings, monkeypatch
 ):
     write_parallel(tmp_path / "train", PAIRS)
-    encode, calls = Subwords.encode, []
+    encode, calls = SubwordVocabulary.encode, []
 
     def interrupted(self, lines):
         calls.append(lines)
@@ -98,8 +98,8 @@ def test_an_interrupted_preparation_is_never_taken_for_a_finished_one(
             raise KeyboardInterrupt
         return encode(self, lines)
 
-    monkeypatch.setattr("sut.data.preparing.CHUNK_PAIRS", 10)
-    monkeypatch.setattr(Subwords, "encode", interrupted)
+    monkeypatch.setattr("sut.data.preparation.CHUNK_PAIRS", 10)
+    monkeypatch.setattr(SubwordVocabulary, "encode", interrupted)
     with pytest.raises(KeyboardInterrupt):
         task_of(settings).prepare()
     assert training_text(task_of(settings)) == PAIRS
@@ -313,14 +313,14 @@ def test_a_vocabulary_of_the_first_release_takes_text_as_typed(tmp_path, setting
 )
 @pytest.mark.parametrize("headings", [[], ["Chapter one"]], ids=["alone", "with a heading"])
 def test_the_vocabulary_is_learnt_from_every_line(paragraph, word, headings):
-    vocabulary = Subwords.train([*headings, paragraph], 400, "bpe")
+    vocabulary = SubwordVocabulary.train([*headings, paragraph], 400, "bpe")
     pieces = vocabulary.spell(range(len(vocabulary)))
     assert any(word in piece for piece in pieces)
 
 
 @pytest.fixture(scope="module")
 def vocabulary():
-    return Subwords.train((text for pair in PAIRS for text in pair), 400, "bpe")
+    return SubwordVocabulary.train((text for pair in PAIRS for text in pair), 400, "bpe")
 
 
 # SentencePiece writes a space as U+2581, so that one character comes back as a space.

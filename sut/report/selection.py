@@ -11,7 +11,7 @@ from sut.inference.tracing import Trace
 from sut.tasks import Task
 
 _HANDY_LENGTH = 24  # Long enough to show a pattern, and short enough for a column of a paper.
-_THINNING, _FEWEST_THINNED = 4, 100
+_THINNING, _MIN_THINNED = 4, 100
 
 Levels = Float[np.ndarray, " examples"]  # Of difficulty.
 
@@ -47,7 +47,7 @@ def thinned(split: Split, traces: Sequence[Trace], task: Task) -> Split:
         return bool(wrong), trace.first_stack.depths.mean()
 
     order = sorted((place for place, ids in enumerate(split.ids) if ids), key=rank)
-    count = max(len(order) // _THINNING, min(len(order), _FEWEST_THINNED))
+    count = max(len(order) // _THINNING, min(len(order), _MIN_THINNED))
     kept = sorted(order[(2 * n + 1) * len(order) // (2 * count)] for n in range(count))
     return Split(  # A new one, since what is known of the whole may not hold for a part.
         split.name,

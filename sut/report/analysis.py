@@ -14,10 +14,17 @@ from sut.inference.tracing import Trace, Traced, add_usage
 from sut.inference.trained import TrainedModel
 from sut.inference.truncation import warn_of_split
 from sut.report.about import about_task
-from sut.report.choosing import Levels, Line, browsable_lines, by_difficulty, harder_splits, thinned
 from sut.report.history import read_history
 from sut.report.privacy import shared_settings, without_paths
 from sut.report.progress import Progress
+from sut.report.selection import (
+    Levels,
+    Line,
+    browsable_lines,
+    by_difficulty,
+    harder_splits,
+    thinned,
+)
 from sut.report.statistics import Pool, grouped, summarise_depth, summarise_router
 from sut.storage.run_folder import RunFolder
 from sut.tasks import Task
@@ -26,7 +33,7 @@ from sut.tasks.description import Verdict
 # Plain JSON, laid out as docs/report.md says. The plots need nothing else.
 RunNumbers = dict[str, Any]
 _SMALL_MODEL = 5_000_000  # Parameters. Such a model takes longer to compile than to run.
-_LEAST_SWEEP_SECONDS = 1.5  # A shorter sweep is repeated, to steady its times.
+_MIN_SWEEP_SECONDS = 1.5  # A shorter sweep is repeated, to steady its times.
 _MIN_PASSES = 3  # Of any sweep, so that its times have a range.
 
 
@@ -45,7 +52,7 @@ class Findings(NamedTuple):
     drawn: list[Trace]  # The ones that become figures.
 
 
-class Study:
+class Analysis:
     """Making one reads and checks everything. `run` is the slow part."""
 
     def __init__(
@@ -158,14 +165,14 @@ class Study:
     ) -> dict[str, Any]:
         model, splits = self.model, {split.name: split for split in self.splits}
         found: dict[str, list[Point]] = {}
-        least_seconds = _LEAST_SWEEP_SECONDS / len(thresholds)
+        min_seconds = _MIN_SWEEP_SECONDS / len(thresholds)
         for name in self.swept:
             progress.begin(f"{self.name}: sweeping {len(thresholds)} thresholds on {name}")
             split = splits[name]
             if found and self._thins:
                 split = thinned(split, traced[name].traces, model.task)
             found[name] = sweep_split(
-                model, split, thresholds, progress.say, least_seconds, _MIN_PASSES
+                model, split, thresholds, progress.say, min_seconds, _MIN_PASSES
             )
         return {"split": self.swept[0], "points": found.pop(self.swept[0]), "others": found}
 

@@ -13,18 +13,18 @@ import numpy as np
 from jaxtyping import Float
 
 from sut.inference.tracing import StackTrace, Trace
-from sut.report.study import Example, Findings
+from sut.report.analysis import Example, Findings
+from sut.report.model_description import rule_words
 from sut.report.style import HEX_SHADES, router_title
 from sut.report.summary import effects
-from sut.report.wording import rule_words
 from sut.system.printable import printable
 
-MOST_BYTES = 3_000_000  # For the examples of all runs together.
+MAX_BYTES = 3_000_000  # For the examples of all runs together.
 
 
 def browser_data(findings: Sequence[Findings]) -> dict[str, Any]:
     """What the page's scripts read."""
-    room = MOST_BYTES // len(findings)
+    room = MAX_BYTES // len(findings)
     runs = [
         {
             **{key: run[key] for key in ("thresholds", "threshold", "steps")},

@@ -14,9 +14,8 @@ from sut.kernels.interface import merge_axes
 from sut.model import PADDING, Transformer
 from sut.model.extra_loss import BatchLoss, ForwardPass, Mean
 from sut.model.pairs import Sides
-from sut.tasks.logic.evaluation import evaluate
-from sut.tasks.logic.formulas import TABLES
-from sut.tasks.logic.tokens import IDS, TOKENS
+from sut.tasks.logic.formulas import IDS, TABLES, TOKENS
+from sut.tasks.logic.truth_tables import evaluate
 
 CANDIDATES_PER_PARTNER = 8
 # In bytes, which floats hold exactly.

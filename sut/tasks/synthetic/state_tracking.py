@@ -12,13 +12,13 @@ from sut.errors import UserError
 from sut.system.remote import local_copy
 from sut.tasks.description import Description
 from sut.tasks.synthetic.automaton import Automaton, a5, read_automaton
-from sut.tasks.synthetic.task import GENERATOR_KEYS, Rows, SyntheticTask, look_up, matches, words
+from sut.tasks.synthetic.task import GENERATOR_KEYS, Ids, SyntheticTask, look_up, matches, words
 
 FILE_NAME = "task.automaton"
 GOOD_ACCURACY = 0.95
 
 
-class PrefixTask(SyntheticTask):
+class StateTrackingTask(SyntheticTask):
     """A start token comes first, or a causal model could not tell `a` from `a a`."""
 
     layouts = ("tagger",)
@@ -39,7 +39,7 @@ class PrefixTask(SyntheticTask):
     def store(self, folder: Path) -> None:
         (folder / FILE_NAME).write_text(self.automaton.as_text(), encoding="utf-8")
 
-    def draw(self, size: int, count: int, rng: np.random.Generator) -> tuple[Rows, Rows]:
+    def draw(self, size: int, count: int, rng: np.random.Generator) -> tuple[Ids, Ids]:
         symbols = rng.integers(len(self.automaton.alphabet), size=(count, size), dtype=np.int32)
         first = ((0, 0), (1, 0))
         return self._start + np.pad(symbols + 1, first), np.pad(self.automaton.run(symbols), first)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
-from sut.tasks.logic.tokens import IDS
+from sut.tasks.logic.formulas import IDS
 
 Stack = Shaped[Array, "length table"]  # The top comes first.
 

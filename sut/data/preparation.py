@@ -18,9 +18,9 @@ from rich.progress import track
 from sut.config import DataConfig
 from sut.data.cache import cache_folder, cached
 from sut.data.corpus import Corpus, Place, TextPair, digest
-from sut.data.dropping import refuse_total_loss
+from sut.data.dropped_pairs import refuse_total_loss
 from sut.data.examples import Examples, Sequences
-from sut.data.subwords import is_learnt_whole
+from sut.data.subword_vocabulary import is_learnt_whole
 from sut.data.tokenizers import Tokenizer
 from sut.data.vocabulary import END, Vocabulary
 from sut.errors import UserError

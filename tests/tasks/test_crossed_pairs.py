@@ -15,10 +15,9 @@ from sut.model import PADDING
 from sut.model.extra_loss import ForwardPass
 from sut.model.weights import abstract_model
 from sut.tasks import make_task
-from sut.tasks.logic.crossing import CrossedPairs, choose_partners, relations
-from sut.tasks.logic.formulas import parse, relation
+from sut.tasks.logic.crossed_pairs import CrossedPairs, choose_partners, relations
+from sut.tasks.logic.formulas import IDS, parse, relation
 from sut.tasks.logic.generator import generate_pairs
-from sut.tasks.logic.tokens import IDS
 from tests.support import TINY, randomised, read_metrics
 
 CROSSED = [

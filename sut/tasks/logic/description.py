@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from sut.config import DataConfig
 from sut.tasks.description import Description, Difficulty
 from sut.tasks.logic.formulas import parse, split_fields
-from sut.tasks.logic.sources import MOST_OPERATORS, MOST_TRAINING_OPERATORS
+from sut.tasks.logic.sources import MAX_OPERATORS, MAX_TRAINING_OPERATORS
 
 _LABELS = {
     "=": "they are equivalent",
@@ -35,7 +35,7 @@ def describe(data: DataConfig, tests: Mapping[str, range], unseen: Sequence[str]
     """`tests` has each test split's operator counts, and `unseen` the patterns kept for them."""
     summary = (
         "Given two formulas of propositional logic, say how they relate. Training pairs have at "
-        f"most {MOST_TRAINING_OPERATORS} operators, and tests go on to {MOST_OPERATORS} and more."
+        f"most {MAX_TRAINING_OPERATORS} operators, and tests go on to {MAX_OPERATORS} and more."
     )
     if unseen:
         summary += f" Only the tests have formulas that contain: {' or '.join(unseen).strip()}"
@@ -44,17 +44,17 @@ def describe(data: DataConfig, tests: Mapping[str, range], unseen: Sequence[str]
         title="Logical inference",
         summary=summary,
         labels=_LABELS,
-        splits={"valid": f"up to {MOST_TRAINING_OPERATORS} operators, as in training"},
+        splits={"valid": f"up to {MAX_TRAINING_OPERATORS} operators, as in training"},
         tokens=_PREFIX * (data.notation == "prefix") + "<sep> parts the two formulas.",
         token_types=_TOKEN_TYPES,
-        difficulty=Difficulty("operator count", _operators, MOST_TRAINING_OPERATORS, levels),
+        difficulty=Difficulty("operator count", _operators, MAX_TRAINING_OPERATORS, levels),
     )
 
 
 def describe_operators(counts: range) -> str:
-    count = f"{counts[0]}+" if counts[-1] == MOST_OPERATORS else str(counts[0])
+    count = f"{counts[0]}+" if counts[-1] == MAX_OPERATORS else str(counts[0])
     return f"{count} operator{'' if count == '1' else 's'}"
 
 
 def _operators(line: str) -> int:
-    return min(max(parse(side).operators for side in split_fields(line)), MOST_OPERATORS)
+    return min(max(parse(side).operators for side in split_fields(line)), MAX_OPERATORS)

@@ -21,7 +21,7 @@ class _Stored(BaseModel):
     tokens: list[str]  # From the first id after the special ones.
 
 
-class Lexicon(Vocabulary):
+class WordVocabulary(Vocabulary):
     """Anything that training never saw becomes `<unk>`."""
 
     FILE_NAME = "vocabulary.json"

@@ -9,7 +9,7 @@ import numpy as np
 
 from sut.config import Config
 from sut.tasks.description import Description
-from sut.tasks.synthetic.task import GENERATOR_KEYS, Rows, SyntheticTask, look_up, matches, words
+from sut.tasks.synthetic.task import GENERATOR_KEYS, Ids, SyntheticTask, look_up, matches, words
 
 HIDDEN = "?"
 
@@ -23,7 +23,7 @@ class CopyTask(SyntheticTask):
         answers = [str(number) for number in range(config.data.symbols + 1)]
         super().__init__(config.data, answers, [HIDDEN], least=config.data.length)
 
-    def draw(self, size: int, count: int, rng: np.random.Generator) -> tuple[Rows, Rows]:
+    def draw(self, size: int, count: int, rng: np.random.Generator) -> tuple[Ids, Ids]:
         half = np.pad(rng.integers(1, len(self.answers), (count, size), np.int32), ((0, 0), (1, 0)))
         hidden = np.where(half == 0, half, self.tokens.index(HIDDEN))
         return np.hstack([half, hidden]), np.hstack([half, half])

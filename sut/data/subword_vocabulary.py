@@ -33,7 +33,7 @@ _FIXED_PIECES = len(SPECIALS) + 256
 _EDIT_BITS = 48  # For where a correction goes, and how much it replaces.
 
 
-class Subwords(Vocabulary):
+class SubwordVocabulary(Vocabulary):
     FILE_NAME = "vocabulary.model"
 
     def __init__(self, model: bytes, running: bool = False) -> None:
