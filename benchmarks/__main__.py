@@ -1,4 +1,4 @@
-"""Time sut beside its baselines. `docs/performance.md` explains each benchmark."""
+"""Time sut beside its baselines. `docs/results.md` explains each benchmark."""
 
 import argparse
 import json

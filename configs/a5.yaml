@@ -1,4 +1,4 @@
-# Prefix products in the group A5, on a doubling curriculum. See docs/depth.md.
+# Prefix products in the group A5, on a doubling curriculum. See docs/tasks.md.
 # Set data.path to tag the states of an automaton of your own.
 data:
   task: automaton

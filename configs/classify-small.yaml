@@ -1,4 +1,4 @@
-# A small SUT that gives a label to a text, or to a pair of texts. See docs/tables.md.
+# A small SUT that gives a label to a text, or to a pair of texts. See docs/data.md.
 data:
   task: classification
   vocabulary_size: 4000

@@ -1,4 +1,4 @@
-# Whether a path joins two nodes of a graph, on a doubling curriculum. See docs/depth.md.
+# Whether a path joins two nodes of a graph, on a doubling curriculum. See docs/tasks.md.
 data:
   task: connectivity
   length: 8

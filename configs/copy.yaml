@@ -1,4 +1,4 @@
-# The copy task, for comparing attention patterns. See docs/patterns.md.
+# The copy task, for comparing attention patterns. See docs/tasks.md.
 data:
   task: copy
   length: 15

@@ -1,4 +1,4 @@
-# A small decoder-only SUT for a text file of your own. See docs/ngram.md.
+# A small decoder-only SUT for a text file of your own. See docs/data.md.
 data:
   task: language
   vocabulary_size: 2000

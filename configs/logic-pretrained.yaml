@@ -1,4 +1,4 @@
-# The recipe of the shipped model that learns with hints. docs/pretrained.md gives its scores.
+# The recipe of the shipped model that learns with hints. docs/results.md gives its scores.
 extends: logic-quick
 data:
   generated_pairs: 400000

@@ -1,5 +1,5 @@
 # A small SUT that learns logical inference from generated data in minutes on a CPU.
-# docs/logic.md says how this recipe departs from the paper's, and why.
+# docs/tasks.md says how this recipe departs from the paper's.
 data:
   task: logic
   notation: prefix

@@ -1,5 +1,5 @@
 # A small UT for table lookup, trained on 1 to 5 functions and validated on 6 to 8.
-# See docs/generalisation.md.
+# See docs/tasks.md.
 data:
   task: lookup
   symbols: 8

@@ -1,4 +1,4 @@
-# A small UT for SCAN, from commands to actions. Set data.path. See docs/generalisation.md.
+# A small UT for SCAN, from commands to actions. Set data.path. See docs/tasks.md.
 data:
   task: scan
   tokenizer: word

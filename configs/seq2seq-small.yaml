@@ -1,4 +1,4 @@
-# A small SUT for a table of inputs and targets, scored by exact match. See docs/tables.md.
+# A small SUT for a table of inputs and targets, scored by exact match. See docs/data.md.
 data:
   task: seq2seq
   tokenizer: bpe

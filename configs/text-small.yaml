@@ -1,4 +1,4 @@
-# A small language model of running text, by character. See docs/text.md.
+# A small language model of running text, by character. See docs/data.md.
 data:
   task: language
   tokenizer: char

@@ -35,7 +35,7 @@ def study(arguments: Namespace) -> None:
         choose_splits(task, design.splits)
         for measure in (x for x in design.measures if not is_known(x, task)):
             raise UserError(
-                f"{path}: measures: {quote(measure)} is not known. See docs/studies.md."
+                f"{path}: measures: {quote(measure)} is not known. See docs/training.md."
             )
     rows = run_study(
         design, wanted, numbers, arguments.runs, Workers(arguments.jobs, arguments.plugin)

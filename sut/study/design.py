@@ -104,7 +104,7 @@ def read_design(path: Path) -> Design:
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"])) or "the file"
-        raise UserError(f"{path}: {key}: {fault['msg']}. See docs/studies.md.") from error
+        raise UserError(f"{path}: {key}: {fault['msg']}. See docs/training.md.") from error
 
 
 def _beside(folder: Path, word: str) -> str:

@@ -1,4 +1,4 @@
-"""The commands of each guide, as written there, on small files and with a smaller model."""
+"""The commands of the tutorial and the guides, as written there, but with a smaller model."""
 
 import io
 import json
@@ -27,18 +27,25 @@ SMALL = shlex.split(
 pytestmark = pytest.mark.slow
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+def sections(page, *headings):
+    """The text under these headings, or the whole page."""
+    parts = (DOCS / page).read_text(encoding="utf-8").split("\n## ")
+    return "\n".join(x for x in parts if not headings or x.partition("\n")[0] in headings)
 
 
-def follow(page, *more):
-    """What each command printed, on stdout and on stderr."""
-    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def follow(text, **more):
+    """Yields each command's stdout and stderr. `more` has words to add, by command."""
+    for line in "".join(blocks(text, "sh")).replace("\\\n", "").splitlines():
         echo, _, command = line.rpartition(" | ")
-        words, stdin = shlex.split(command)[1:], "".join(shlex.split(echo)[1:]).encode()
+        stdin = "".join(shlex.split(echo)[1:]).encode().decode("unicode_escape").encode()
+        words = shlex.split(command)[1:]
         if words[0] == "train":
             words[2:2] = SMALL
-            words += more
+        words += more.get(words[0], "").split()
         out, err = io.TextIOWrapper(io.BytesIO(), write_through=True), io.StringIO()
         typed = mock.patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
         with typed, redirect_stdout(out), redirect_stderr(err):
@@ -52,6 +59,29 @@ def in_a_new_folder(tmp_path):
         yield
 
 
+def test_tutorial(capsys):
+    tutorial = sections("tutorial.md")
+    trained, predicted, swept, scored, _, _ = follow(
+        tutorial,
+        train="model.steps=2 train.updates=10 data.generated_pairs=2000 data.generated_tests=2 "
+        "data.tokenizer=null data.cache=null",
+        sweep="--thresholds 0.5 --limit 4",
+        eval="--limit 4",
+        report="--thresholds 0.5 --limit 4",
+    )
+    assert re.search(r"test7 .*%", trained[0])
+    answer, tokens, depths = predicted[0].strip().splitlines()
+    assert tokens.split()[1:] == ["<start>", "and", "a", "b", "<sep>", "a"]
+    assert set(depths.split()[1:]) <= {"1", "2"}
+    assert "test7" in swept[0]
+    assert re.search(r"valid +4 .*%", scored[0])
+    assert "logic-quick" in Path("report.html").read_text(encoding="utf-8")
+
+    exec(blocks(tutorial, "python")[0], names := {})
+    assert names["model"].config.model.threshold == 0.5
+    assert capsys.readouterr().out == f"{[answer]}\n"
+
+
 def test_tables():
     verbs, times = ("jump", "run", "walk"), {"once": 1, "twice": 2, "thrice": 3}
     rows = [f"{v} {t}\t{' '.join([v.upper()] * n)}\n" for v in verbs for t, n in times.items()]
@@ -62,10 +92,10 @@ def test_tables():
     ]
     Path("reviews.csv").write_text("id,label,text\n" + "".join(reviews))
 
-    trained, answer, nbest, classified, classes = follow("tables.md", "train.updates=150")
+    guide = sections("data.md", "Tables")
+    trained, nbest, classified, classes = follow(guide, train="train.updates=150")
     assert re.search(r"test +27 +100\.0%", trained[0])
     assert "from column 'command' to 'actions'" in trained[1]
-    assert answer[0] == "JUMP JUMP\n"
     listed = json.loads(nbest[0])["nbest"]
     assert listed[0]["output"] == "JUMP JUMP"
     assert len({x["output"] for x in listed}) == 3
@@ -77,8 +107,9 @@ def test_tables():
 
 def test_text(capsys):
     Path("book.txt").write_text("ROMEO:\nTo be, or not to be\n\n" * 100)
-    small = ["data.tokenizer=char", "data.block_size=16", "train.updates=200"]
-    trained, sampled, shown = follow("text.md", *small)
+    guide = sections("data.md", "Language models")
+    small = "data.tokenizer=char data.block_size=16 train.updates=200"
+    trained, sampled, shown = follow(guide, train=small)
     bits = read_metrics(Path("runs/book"))[-1]["valid"]["bits_per_character"]
     assert bits < 1
     assert f"{bits:.3f}" in trained[0]
@@ -87,7 +118,7 @@ def test_text(capsys):
     assert "<s> T o ▁ b e ," in shown[0]
     assert not sampled[1] + shown[1]
 
-    exec(blocks("text.md", "python")[0], names := {})
+    exec(blocks(guide, "python")[0], names := {})
     assert capsys.readouterr().out.startswith("ROMEO:\nTo be")
     hot = {"temperature": 5, "max_new_tokens": 20}
     generate = names["model"].generate
@@ -104,8 +135,9 @@ def test_training(refused):
         write_parallel(f"{name}/train", number_pairs(200, seed))
         write_parallel(f"{name}/val", number_pairs(20, seed + 2))
     Path("domain/val.other.de").write_text("eins zwei\n" + "\n" * 19)
-    often = ["train.validate_every=20", "decode.beam=1", "optimizer.learning_rate=1e-2"]
-    first, tuned, compared = follow("training.md", *often)
+    guide = sections("training.md", "Early stopping", "Fine-tuning", "Comparing runs")
+    often = "train.validate_every=20 decode.beam=1 optimizer.learning_rate=1e-2"
+    first, tuned, compared = follow(guide, train=often)
 
     records = read_metrics(Path("runs/first"))
     assert records[-1]["epoch"] == 20 or "stopped early" in first[1]
@@ -123,8 +155,9 @@ def test_training(refused):
 
 
 def test_studies():
-    Path("depth.yaml").write_text(blocks("studies.md", "yaml")[0])
-    ((table, _),) = follow("studies.md")
+    guide = sections("training.md", "Studies")
+    Path("depth.yaml").write_text(blocks(guide, "yaml")[0])
+    ((table, _),) = follow(guide, study="model.kernels=reference optimizer.name=adam")
     assert re.search(r"shallow .*\n\| deep", table)
     rows = json.loads(Path("results/depth.json").read_text())
     assert sorted(row["settings"]["model.steps"] for row in rows) == [1, 2]
