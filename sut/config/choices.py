@@ -1,8 +1,8 @@
-"""Sections with keys that choose parts. A part's settings stand there too, under its name."""
+"""Sections with keys that choose parts. A part's settings are there too, under its name."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, TypeAdapter, model_validator
 
@@ -25,14 +25,29 @@ class Chooses:
         return tuple(registry.require(self.kind, name) for name in dict.fromkeys(names))
 
 
-class Choosing(Section):
+class Choice(NamedTuple):
+    key: str
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
+
+
+class SectionWithParts(Section):
     model_config = ConfigDict(extra="allow")
 
     @classmethod
     def kinds(cls) -> dict[str, str]:
-        """The kind of part that each choosing key takes."""
+        """The kind of part that each key chooses."""
         marks = ((key, x) for key, field in cls.model_fields.items() for x in field.metadata)
         return {key: mark.kind for key, mark in marks if isinstance(mark, Chooses)}
+
+    def choices(self) -> Iterator[Choice]:
+        for key, kind in self.kinds().items():
+            value = getattr(self, key)
+            for name in [value] if isinstance(value, str) else value:
+                yield Choice(key, kind, name)
 
     def part(self, key: str) -> Any:
         """The class that `key` names."""
@@ -40,48 +55,42 @@ class Choosing(Section):
 
     def parts(self, key: str) -> dict[str, Any]:
         """The classes that `key` names, by name."""
-        return {name: registry.find(self.kinds()[key], name) for name in self._names(key)}
+        return {x.name: registry.find(x.kind, x.name) for x in self.choices() if x.key == key}
 
     def settings_of(self, part: type[registry.Part]) -> Any:
-        """Its defaults, unless it is chosen here and given others."""
+        """The settings that this section gives a part, or else the part's defaults."""
         given = self.model_extra or {}
-        for kind, name in self._chosen():
+        for _, kind, name in self.choices():
             if name in given and kind == part.kind and registry.find(kind, name) is part:
                 return given[name]
         return part.Settings()
 
-    def with_default_settings(self) -> Self:
-        """With every setting of the chosen parts spelled out, so that a run records them."""
-        sections: dict[str, Any] = {}
-        for kind, name in self._chosen():
-            if not registry.settings(kind, name).model_fields:
+    @model_validator(mode="after")
+    def _validate_part_settings(self) -> Self:
+        """Their defaults are filled in too, so that a run records every setting."""
+        given = self.model_extra
+        assert given is not None
+        sections: dict[str, Section] = {}
+        for _, kind, name in self.choices():
+            if not (schema := registry.settings(kind, name)).model_fields:
                 continue
             if name in sections or name in type(self).model_fields:
                 raise ValueError(f"{name} names a {kind} and also another key. Rename the {kind}")
-            sections[name] = self._checked(kind, name, (self.model_extra or {}).get(name, {}))
-        return self.model_copy(update=sections)
-
-    @model_validator(mode="after")
-    def _check_settings(self) -> Self:
-        given = self.model_extra or {}
-        for name, settings in given.items():
-            kinds = [kind for kind, chosen in self._chosen() if chosen == name]
-            if not kinds:
-                raise ValueError(f"{name} is neither a key nor a part that is chosen here")
-            kind = max(kinds, key=lambda k: len(registry.settings(k, name).model_fields))
-            given[name] = self._checked(kind, name, settings)
+            values = given.pop(name, {})
+            values = values.model_dump() if isinstance(values, BaseModel) else values
+            # In a dictionary, so that the location of an error begins with the part's name.
+            by_name: Any = dict[str, schema]  # type: ignore[valid-type]
+            sections |= TypeAdapter(by_name).validate_python({name: values})
+        if given:
+            raise ValueError(f"{min(given)} is neither a key nor a chosen part that has settings")
+        given |= sections
         return self
 
-    @staticmethod
-    def _checked(kind: str, name: str, settings: Any) -> Section:
-        values = settings.model_dump() if isinstance(settings, BaseModel) else settings
-        # Within a dictionary, so that a fault's place begins with the part's name.
-        by_name: Any = dict[str, registry.settings(kind, name)]  # type: ignore[misc]
-        return TypeAdapter(by_name).validate_python({name: values})[name]
 
-    def _chosen(self) -> Iterator[tuple[str, str]]:
-        return ((kind, name) for key, kind in self.kinds().items() for name in self._names(key))
-
-    def _names(self, key: str) -> tuple[str, ...]:
-        value = getattr(self, key)
-        return (value,) if isinstance(value, str) else value
+def all_choices(section: Section, prefix: str = "") -> Iterator[Choice]:
+    """The parts that a section and those within it choose, each with its dotted key."""
+    if isinstance(section, SectionWithParts):
+        yield from (choice._replace(key=prefix + choice.key) for choice in section.choices())
+    for name, value in section:
+        if isinstance(value, Section):
+            yield from all_choices(value, f"{prefix}{name}.")

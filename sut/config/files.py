@@ -10,9 +10,9 @@ from typing import Any
 import yaml
 
 from sut.config.keys import look_up
-from sut.config.schema import Config
+from sut.config.schema import DATA_FILE_KEYS, Config
 from sut.config.section import Section
-from sut.config.validation import Setting, check_parts, validated
+from sut.config.validation import Setting, Settings, check_parts, validate
 from sut.config.yaml_nodes import as_text, read_yaml
 from sut.errors import UserError, quote
 from sut.storage.migrations.config_keys import current_key
@@ -23,10 +23,7 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the presets inside the package, and a checkout beside it.
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 MAX_EXTENDED = 100  # Files in one chain of `extends`.
-_MAY_BE_REMOTE = (
-    *(f"data.{key}" for key in ("path", "train", "valid", "test", "vocabulary")),
-    "train.init_from",
-)
+_MAY_BE_REMOTE = (*(f"data.{key}" for key in DATA_FILE_KEYS), "data.vocabulary", "train.init_from")
 
 # `{"train.updates": 500}`, `{"train": {"updates": 500}}` or `["train.updates=500"]`.
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -46,25 +43,26 @@ def preset_summary(name: str) -> str:
 def load_config(name: Location | Config, overrides: Overrides = ()) -> Config:
     """`name` is a preset, the path of a YAML file, or a config to start from."""
     settings = _read(name, overrides)
-    config = check_parts(validated(settings), settings)
+    config = validate(settings)
+    check_parts(config, settings)
     return config.chosen_by_user(key for key, x in settings.items() if not x.from_preset)
 
 
 def check_config(name: str | Path, overrides: Overrides = ()) -> Config:
-    """As far as it can be checked and resolved without importing the chosen parts, and so JAX."""
-    return validated(_read(name, overrides))
+    """`load_config` without the parts' own checks, which would import JAX."""
+    return validate(_read(name, overrides))
 
 
 def check_overrides(overrides: Overrides) -> None:
     """Finds the mistakes that are the same whatever config they apply to."""
     settings = _read_overrides(overrides)
-    for key, setting in settings.items():
-        if not look_up(key):
-            validated({k: x for k, x in settings.items() if _chooses(k)} | {key: setting})
+    choices = {key: x for key, x in settings.items() if (known := look_up(key)) and known.kind}
+    if unknown := {key: x for key, x in settings.items() if not look_up(key)}:
+        validate(choices | unknown)
 
 
 def as_words(overrides: Overrides, prefix: str = "") -> list[str]:
-    """As `KEY=VALUE` strings."""
+    """The overrides as `KEY=VALUE` strings."""
     if not isinstance(overrides, Mapping):
         return [overrides] if isinstance(overrides, str) else list(overrides)
     words = []
@@ -96,7 +94,7 @@ def flatten(section: Section, prefix: str = "") -> dict[str, Any]:
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
-    """A part's settings count only where both configs have that part."""
+    """The old and the new value by key. A part's settings count only if both choose that part."""
     before, after = flatten(old), flatten(new)
     return {key: (before[key], x) for key, x in after.items() if x != before.get(key, x)}
 
@@ -116,36 +114,36 @@ def _locate(name: Location, folder: Path) -> Path:
     return path
 
 
-def _read(name: Location | Config, overrides: Overrides) -> dict[str, Setting]:
+def _read(name: Location | Config, overrides: Overrides) -> Settings:
     if isinstance(name, Config):
         given = _read_overrides(name.model_dump(mode="json", exclude_defaults=True))
         return {key: x._replace(layer=0) for key, x in given.items()} | _read_overrides(overrides)
     return _read_file(_locate(name, Path()), ()) | _read_overrides(overrides)
 
 
-def _read_overrides(overrides: Overrides) -> dict[str, Setting]:
-    settings: dict[str, Setting] = {}
+def _read_overrides(overrides: Overrides) -> Settings:
+    settings: Settings = {}
     origin = "overrides" if isinstance(overrides, Mapping) else "command line"
-    for override in as_words(overrides):
+    for position, override in enumerate(as_words(overrides)):
         key, equals, text = override.partition("=")
         if not equals:
             raise UserError(f"{quote(override)} is not a setting. Write it as KEY=VALUE.")
-        _add(settings, key.strip(), Setting(text.strip(), origin, layer=1))
+        _add(settings, key.strip(), Setting(text.strip(), origin, layer=1, position=position))
     return settings
 
 
-def _read_file(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Setting]:
+def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Settings:
     if path.resolve() in extended_by:
         raise UserError(f"{path} extends itself. Remove one of the `extends` lines.")
     if len(extended_by) > MAX_EXTENDED:
         raise UserError(f"{extended_by[0]} extends over {MAX_EXTENDED} files. Join some of them.")
     root, aliased = read_yaml(path)
     from_preset = path.resolve().parent == PRESETS.resolve()
-    settings: dict[str, Setting] = {}
+    settings: Settings = {}
     for key, text, origin in _walk(root, "", path, aliased) if root else ():
         if key in settings:
             raise UserError(f"{origin}: {key} is set twice. Keep one of them.")
-        _add(settings, key, Setting(text, origin, -len(extended_by), from_preset))
+        _add(settings, key, Setting(text, origin, -len(extended_by), len(settings), from_preset))
     if base := settings.pop("extends", None):
         return (
             _read_file(_locate(base.text, path.parent), (*extended_by, path.resolve())) | settings
@@ -167,7 +165,7 @@ def _walk(
             if node.value not in ("", "null"):
                 yield from _walk(node, f"{key}.", path, aliased)
         elif known or key == "extends":
-            if not (isinstance(node, yaml.ScalarNode) or (known and known.takes_many)):
+            if not (isinstance(node, yaml.ScalarNode) or (known and known.is_collection)):
                 raise UserError(f"{origin}: {key} takes a single value.")
             yield key, as_text(node), origin
         elif prefix or not _only_holds_an_anchor(name, node, aliased):
@@ -179,16 +177,11 @@ def _only_holds_an_anchor(name: yaml.Node, node: yaml.Node, aliased: set[yaml.No
     return node in aliased and node.start_mark.index > name.start_mark.index
 
 
-def _chooses(key: str) -> bool:
-    return bool((known := look_up(key)) and known.chooses)
-
-
-def _add(settings: dict[str, Setting], key: str, setting: Setting) -> None:
+def _add(settings: Settings, key: str, setting: Setting) -> None:
     known = look_up(key)
     # A part's own setting may be a URL, such as a tracker's address.
     if known and not known.part and isinstance(setting.text, str):
         for word in setting.text.split(","):
             if not (key in _MAY_BE_REMOTE and is_remote(word.strip())):
                 refuse_url(word, f"{setting.origin}: {key}: ")
-    place = max((x.place for x in settings.values()), default=0) + 1
-    settings[key] = setting._replace(place=place)
+    settings[key] = setting

@@ -1,13 +1,15 @@
-"""Dotted keys: which exist, and what the text of a value means for each."""
+"""Dotted keys: which exist, when each may change, and what the text of a value means for it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from types import UnionType
 from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
+from pydantic.fields import FieldInfo
+
 from sut.config import registry
-from sut.config.choices import Chooses, Choosing
+from sut.config.choices import Chooses, SectionWithParts
 from sut.config.schema import Config
-from sut.config.section import Section
+from sut.config.section import Permission, Section, Use
 from sut.config.yaml_nodes import as_text, parse_yaml
 from sut.errors import UserError
 
@@ -18,9 +20,19 @@ _NULLS = ("", "~", "null")
 class Key(NamedTuple):
     """What the schema says of one key, or of one section."""
 
-    types: list[Any]  # The members of its union.
-    chooses: bool = False  # Whether its value names a part.
-    part: str | None = None  # The section of the part whose setting it is.
+    field: FieldInfo
+    may_change: Mapping[Use, Permission]
+    part: str | None = None  # For a part's setting, the dotted name of the part's section.
+
+    @property
+    def types(self) -> list[Any]:
+        """The members of its union."""
+        return list(_members(self.field.annotation))
+
+    @property
+    def kind(self) -> str | None:
+        """The kind of part that it chooses, if any."""
+        return next((x.kind for x in self.field.metadata if isinstance(x, Chooses)), None)
 
     @property
     def section(self) -> type[Section] | None:
@@ -28,66 +40,72 @@ class Key(NamedTuple):
         return next(found, None)
 
     @property
-    def takes_many(self) -> bool:
-        kinds = (get_origin(x) or x for x in self.types)
-        classes = (x for x in kinds if isinstance(x, type) and x is not str)
+    def is_collection(self) -> bool:
+        origins = (get_origin(x) or x for x in self.types)
+        classes = (x for x in origins if isinstance(x, type) and x is not str)
         return any(issubclass(x, Collection) for x in classes)
 
-    def value(self, text: Any) -> Any:
-        """Where `none` is one of a key's values it means that value, and `null` unsets the key."""
+    def parse(self, text: Any) -> Any:
+        """Reads nulls and lists, and leaves all other text for pydantic to convert.
+
+        `null` unsets a key, and so does `none` unless it is one of the key's values.
+        """
         if not isinstance(text, str):
             return text
-        word, optional = text.lower(), type(None) in self.types
-        if self.takes_many and word in ("", "none"):
+        word, is_optional = text.lower(), type(None) in self.types
+        if self.is_collection and word in ("", "none"):
             return []
         if word in _NULLS:
-            is_word = self.part and str in self.types and not optional
-            return UNSET if self.chooses else text if is_word else None
+            if self.kind:
+                return UNSET
+            return text if self.part and str in self.types and not is_optional else None
         if word == "none":
-            is_choice = any("none" in get_args(x) for x in self.types)
-            is_word = (self.chooses or self.part) and not optional
-            return "none" if is_choice or is_word else None
-        return _listed(text) if self.takes_many else text
+            is_literal = any("none" in get_args(x) for x in self.types)
+            is_name = (self.kind or self.part) and not is_optional
+            return "none" if is_literal or is_name else None
+        return _parse_list(text) if self.is_collection else text
 
 
 def look_up(key: str) -> Key | None:
-    found, names = Key([Config]), key.split(".")
-    for place, name in enumerate(names):
+    found, names = Key(FieldInfo.from_annotation(Config), {}), key.split(".")
+    for depth, name in enumerate(names, start=1):
         if not (section := found.section):
             return None
         if field := section.model_fields.get(name):
-            chooses = any(isinstance(mark, Chooses) for mark in field.metadata)
-            found = Key(list(_members(field.annotation)), chooses, found.part)
+            extra: Any = field.json_schema_extra
+            own = extra.get("may_change", {}) if isinstance(extra, dict) else {}
+            found = Key(field, {**found.may_change, **own}, found.part)
         elif settings := _part_settings(section, name):
-            found = Key([settings], part=".".join(names[: place + 1]))
+            part = ".".join(names[:depth])
+            found = Key(FieldInfo.from_annotation(settings), found.may_change, part)
         else:
             return None
     return found
 
 
-def choosers(part: str) -> list[str]:
-    """The keys that could choose the part whose section this is."""
+def choosing_keys(part: str) -> list[str]:
+    """The keys that could choose a part, given the dotted name of its section."""
     parent, _, name = part.rpartition(".")
-    section: Any = (look_up(parent) or Key([])).section
-    kinds = section.kinds().items()
+    known: Any = look_up(parent)
+    kinds = known.section.kinds().items()
     return [f"{parent}.{key}" for key, kind in kinds if registry.exists(kind, name)]
 
 
 def keys_near(key: str) -> list[str]:
     """All the schema's keys, and those of the part in whose section `key` lies."""
     parent = look_up(key.rpartition(".")[0])
-    own = _keys(parent.section, f"{parent.part}.") if parent and parent.part else ()
-    return [*_keys(Config, ""), *own]
+    own = keys_of(parent.section, f"{parent.part}.") if parent and parent.part else ()
+    return [*keys_of(Config), *own]
 
 
-def _keys(section: type[Section] | None, prefix: str) -> Iterator[str]:
+def keys_of(section: type[Section] | None, prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items() if section else ():
-        inner = Key(list(_members(field.annotation))).section
-        yield from _keys(inner, f"{prefix}{name}.") if inner else [prefix + name]
+        inner = Key(field, {}).section
+        yield from keys_of(inner, f"{prefix}{name}.") if inner else [prefix + name]
 
 
 def _part_settings(section: type[Section], name: str) -> type[Section] | None:
-    for kind in section.kinds().values() if issubclass(section, Choosing) else ():
+    for kind in section.kinds().values() if issubclass(section, SectionWithParts) else ():
         if registry.exists(kind, name) and registry.settings(kind, name).model_fields:
             return registry.settings(kind, name)
     return None
@@ -95,14 +113,16 @@ def _part_settings(section: type[Section], name: str) -> type[Section] | None:
 
 def _members(annotation: Any) -> Iterator[Any]:
     origin = get_origin(annotation)
-    if origin in (Union, UnionType, Annotated):
-        for member in get_args(annotation)[: 1 if origin is Annotated else None]:
+    if origin is Annotated:
+        yield from _members(get_args(annotation)[0])
+    elif origin in (Union, UnionType):
+        for member in get_args(annotation):
             yield from _members(member)
     else:
         yield annotation
 
 
-def _listed(text: str) -> Any:
+def _parse_list(text: str) -> Any:
     """`a,b` or `[a, b]`."""
     if not text.startswith(("[", "{")):
         return [word.strip() for word in text.split(",") if word.strip()]

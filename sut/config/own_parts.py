@@ -1,33 +1,16 @@
-"""The users' own parts that a config chooses, and whether their code is what a run had."""
+"""The users' own parts that a config chooses, and whether their code has changed since training."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple
 
 from sut.config import registry
-from sut.config.choices import Choosing
+from sut.config.choices import Choice, all_choices
 from sut.config.section import Section
 from sut.system.printable import warn
 
 
-class OwnPart(NamedTuple):
-    key: str  # That chooses it.
-    kind: str
-    name: str
-
-    def __str__(self) -> str:
-        return f"{self.kind} {self.name}"
-
-
-def own_parts(section: Section, prefix: str = "") -> Iterator[OwnPart]:
-    for key, kind in section.kinds().items() if isinstance(section, Choosing) else ():
-        value = getattr(section, key)
-        for name in [value] if isinstance(value, str) else value:
-            if name not in registry.BUILT_IN[kind]:
-                yield OwnPart(prefix + key, kind, name)
-    for key, value in section:
-        if isinstance(value, Choosing):
-            yield from own_parts(value, f"{prefix}{key}.")
+def own_parts(config: Section) -> list[Choice]:
+    return [x for x in all_choices(config) if x.name not in registry.BUILT_IN[x.kind]]
 
 
 def source_hashes(config: Section) -> dict[str, str]:

@@ -1,64 +1,67 @@
-"""The settings of the built-in parts, apart from them so that a config can be read without JAX."""
+"""The settings of the built-in parts. They are here so that a config can be read without JAX."""
 
 from string import ascii_lowercase
 from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
-from sut.config.section import Section
+from sut.config.section import Section, option
 
 
 class CopyGateSettings(Section):
-    bias: float = -3.0
-    hidden: int | None = Field(None, gt=0, le=2**24)  # Unset, the model's width.
+    bias: float = option(-3.0, "The gate's initial logit.")
+    hidden: PositiveInt | None = option(None, "Unset, `model.width`.", le=2**24)
 
 
 class RotarySettings(Section):
-    base: float = Field(10_000.0, gt=1)
+    base: float = option(10_000.0, gt=1)
 
 
 class LearnedStepsSettings(Section):
-    size: int = Field(32, gt=0, le=2**16)
+    size: PositiveInt = option(32, "Step embeddings. Later steps share the last.", le=2**16)
 
 
 class UniformDepthSettings(Section):
-    least: int = Field(1, gt=0, le=2**16)
-    most: int | None = Field(None, gt=0, le=2**16)
+    least: PositiveInt = option(1, "Minimum steps.", le=2**16)
+    most: PositiveInt | None = option(None, "Maximum steps. Unset, `model.steps`.", le=2**16)
 
 
 class PoissonDepthSettings(Section):
-    mean: float = Field(4.0, gt=0, le=2**16)
-    sigma: float = Field(0.5, ge=0, le=4)
+    mean: float = option(4.0, "Mean steps after the first.", gt=0, le=2**16)
+    sigma: float = option(0.5, "Standard deviation of the log rate.", ge=0, le=4)
 
 
 class PonderNetSettings(Section):
-    prior: float = Field(0.2, gt=0, lt=1)  # The prior's chance of halting at each step.
+    prior: float = option(0.2, "The prior's halting probability per step.", gt=0, lt=1)
 
 
 class SiameseSettings(Section):
-    hidden: int = Field(256, gt=0, le=2**24)
+    hidden: PositiveInt = option(256, "Units of the layer that joins them.", le=2**24)
 
 
 class CrossedPairsSettings(Section):
-    weight: NonNegativeFloat = 3.0
-    partners: int = Field(16, gt=0, le=1024)
+    weight: NonNegativeFloat = option(3.0)
+    partners: PositiveInt = option(16, "New pairs per formula.", le=1024)
 
 
 class WeightsAndBiasesSettings(Section):
-    project: str | None = None  # Unset, WANDB_PROJECT or else "sut".
-    entity: str | None = None
-    name: str | None = None
-    mode: Literal["online", "offline"] | None = None  # Unset, W&B's own settings decide.
+    project: str | None = option(None, "Unset, `WANDB_PROJECT` or `sut`.")
+    entity: str | None = option(None)
+    name: str | None = option(None)
+    mode: Literal["online", "offline"] | None = option(None, "Unset, W&B decides.")
 
 
 class LookupSettings(Section):
-    functions: int = Field(9, gt=0, le=len(ascii_lowercase))
-    valid_length: int | None = Field(None, le=1000)
+    functions: PositiveInt = option(9, "At most 26.", le=len(ascii_lowercase))
+    valid_length: int | None = option(
+        None, "Validate on sizes past `data.length`, up to this.", le=1000
+    )
 
 
 class ScanSettings(Section):
-    # Train on at most this many actions, and validate on the rest of `train.tsv`.
-    cutoff: PositiveInt | None = None
+    cutoff: PositiveInt | None = option(
+        None, "Train on at most this many actions, and validate on the rest."
+    )
 
 
 # By kind and name.

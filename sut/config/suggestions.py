@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-_LEAST_LIKENESS = 0.8
+_MIN_SIMILARITY = 0.8
 # What fairseq, Hugging Face, PyTorch, Lightning, MaxText, nanoGPT and the paper call each key.
 # A spelling under two keys is ambiguous, and both are offered.
 _SPELLINGS = {
@@ -69,7 +69,7 @@ _SPELLINGS = {
     "decode.length_extra": "max_len_b",
 }
 # These have no key with the same unit, so their value cannot simply move.
-_NO_EQUAL = {
+_NO_EQUIVALENT = {
     "Batches are measured in tokens: set train.batch_tokens, or eval.batch_tokens.": """
         batch batch_size bs train_batch_size eval_batch_size per_device_train_batch_size
         per_device_batch_size max_sentences
@@ -79,7 +79,7 @@ _NO_EQUAL = {
     """,
     "The folder of a run is given by --out.": "out out_dir output_dir save_dir workdir",
 }
-# A name in one of these, or one of these names, means something else in another section.
+# For a key in one of these sections, or with one of these names, no other section is suggested.
 _NARROW_SECTIONS = ("decode", "eval")
 _VAGUE = ("name", "data", "expert", "path", "checkpoint", "split")
 _SECTIONS = {
@@ -91,13 +91,13 @@ _SECTIONS = {
 }
 
 
-def advice(key: str, keys: Sequence[str]) -> str:
+def suggestion(key: str, keys: Sequence[str]) -> str:
     """One sentence for a `key` that is not among `keys`."""
     section, _, name = re.sub(r"[-\s]", "_", key.lower()[:100]).lstrip("+_").rpartition(".")
     section = _known_section(section, keys)
     if guesses := _guesses(section, name, keys):
         return f"Did you mean {' or '.join(guesses)}?"
-    for sentence, spellings in _NO_EQUAL.items():
+    for sentence, spellings in _NO_EQUIVALENT.items():
         if name in spellings.split():
             return sentence
     for parent in (_known_section(f"{section}.{name}".lstrip("."), keys), section):
@@ -114,31 +114,31 @@ def _guesses(section: str, name: str, keys: Sequence[str]) -> list[str]:
     same = [key for key in keys if _name(key) == name]
     if found := of_the_section(same) or of_the_section(foreign):
         return found
-    if any(name in spellings.split() for spellings in _NO_EQUAL.values()):
+    if any(name in spellings.split() for spellings in _NO_EQUIVALENT.values()):
         return []
     inside = of_the_section(list(keys))
     if name in _VAGUE or section in _NARROW_SECTIONS or "." in section:
-        return _slips(name, inside)
+        return _typos(name, inside)
     # Under a wrong section, `log_steps` or `seed` still has the meaning that toolkits give it.
-    return foreign or same or _slips(name, inside or keys)
+    return foreign or same or _typos(name, inside or keys)
 
 
-def _slips(name: str, nearby: Sequence[str]) -> list[str]:
-    close = get_close_matches(name, {_name(key) for key in nearby}, 1, _LEAST_LIKENESS)
-    # A word more or less, as in `min_learning_rate`, is another setting and not a slip.
-    slips = [x for x in close if abs(len(x) - len(name)) <= 2 and name[:1] == x[:1]]
-    return [key for key in nearby if _name(key) in slips]
+def _typos(name: str, nearby: Sequence[str]) -> list[str]:
+    close = get_close_matches(name, {_name(key) for key in nearby}, 1, _MIN_SIMILARITY)
+    # A word more or less, as in `min_learning_rate`, is another setting and not a typo.
+    typos = [x for x in close if abs(len(x) - len(name)) <= 2 and name[:1] == x[:1]]
+    return [key for key in nearby if _name(key) in typos]
 
 
 def _known_section(section: str, keys: Sequence[str]) -> str:
-    """As we spell it, or else as it was given."""
+    """The section that the user meant, or else the one given."""
     for known, spellings in _SECTIONS.items():
         if section in spellings.split():
             return known
     sections = {key.rpartition(".")[0] for key in keys}
-    # `model.attention.x` is very like `model.attention`, but is no slip for it.
+    # `model.attention.x` is very like `model.attention`, but is no typo of it.
     alike = [known for known in sections if known.count(".") == section.count(".")]
-    return next(iter(get_close_matches(section, alike, 1, _LEAST_LIKENESS)), section)
+    return next(iter(get_close_matches(section, alike, 1, _MIN_SIMILARITY)), section)
 
 
 def _children(section: str, keys: Sequence[str]) -> list[str]:

@@ -1,78 +1,68 @@
-"""From settings as users write them to a `Config`, or to one message that says where it fails."""
+"""From settings as users write them to a `Config`, or to one message that says which is wrong."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from sut.config.choices import Choosing
-from sut.config.keys import UNSET, Key, choosers, keys_near, look_up
-from sut.config.limits import largest_values
+from sut.config import registry
+from sut.config.choices import all_choices
+from sut.config.keys import UNSET, choosing_keys, keys_near, look_up
 from sut.config.schema import Config
-from sut.config.section import Section
-from sut.config.suggestions import advice
+from sut.config.suggestions import suggestion
 from sut.errors import UserError, quote
-
-SectionT = TypeVar("SectionT", bound=Section)
 
 
 class Setting(NamedTuple):
     text: Any  # A string, or lists and dictionaries of them.
     origin: str  # A file and line, or the command line.
-    layer: int  # A file lies above the one that it extends, and overrides above all.
+    layer: int  # A file lies above the one that it extends, and overrides lie above all files.
+    position: int  # Within its layer.
     from_preset: bool = False
-    place: int = 0  # Within its layer.
 
 
 Settings = dict[str, Setting]
 
 
-def validated(settings: Settings) -> Config:
-    """By the schema alone."""
+def validate(settings: Settings) -> Config:
+    """Checks the settings against the schema. This imports no built-in part, and so no JAX."""
     keys = {key: known for key in settings if (known := look_up(key)) and not known.section}
-    values = {key: known.value(settings[key].text) for key, known in keys.items()}
+    values = {key: known.parse(settings[key].text) for key, known in keys.items()}
     values = {key: value for key, value in values.items() if value is not UNSET}
-    # A missing part must be named before its settings are called unknown.
-    with _located(settings):
-        Config.model_validate(_nested({k: x for k, x in values.items() if keys[k].chooses}))
+    # A part that is not registered must be reported before its settings are called unknown.
+    for key in (key for key in values if keys[key].kind):
+        with _as_user_error(settings, key):
+            TypeAdapter(keys[key].field.rebuild_annotation()).validate_python(values[key])
     for key in (key for key in settings if key not in keys):
-        raise UserError(
-            f"{settings[key].origin}: unknown key {quote(key)}. {advice(key, keys_near(key))}"
-        )
-    values = {k: x for k, x in values.items() if _applies(k, keys[k], values, settings)}
+        advice = suggestion(key, keys_near(key))
+        raise UserError(f"{settings[key].origin}: unknown key {quote(key)}. {advice}")
+    values = {k: x for k, x in values.items() if _applies(k, keys[k].part, values, settings)}
     if _is_above(settings, "model.halting_rule", "model.halting"):
         values["model.halting"] = True  # Choosing a rule turns halting on.
-    order = {key: (x.layer, x.place) for key, x in settings.items()}
+    order = {key: (x.layer, x.position) for key, x in settings.items()}
     if "train.epochs" in order and order.get("train.updates", ()) > order["train.epochs"]:
         values["train.epochs"] = None
-    with _located(settings):
-        config = Config.model_validate(_nested(values))
-    _check_sizes(config, settings)
-    return config
+    with _as_user_error(settings):
+        return Config.model_validate(_nested(values))
 
 
-def check_parts(config: Config, settings: Settings) -> Config:
-    """Import the chosen parts, fill in their default settings, and let each check the whole."""
-    config = _with_default_settings(config, "", settings)
-    for section in _sections(config):
-        for key in section.kinds():
-            for part in section.parts(key).values():
-                with _located(settings):
-                    part.check(config)
-    return config
+def check_parts(config: Config, settings: Settings) -> None:
+    """Imports the chosen parts, and lets each check the whole config."""
+    for choice in all_choices(config):
+        with _as_user_error(settings):
+            registry.find(choice.kind, choice.name).check(config)
 
 
-def _applies(key: str, known: Key, values: dict[str, Any], settings: Settings) -> bool:
-    """A later choice of another part leaves the settings of the first behind."""
-    if not known.part:
+def _applies(key: str, part: str | None, values: dict[str, Any], settings: Settings) -> bool:
+    """False for a setting of a part that a higher layer has replaced by another."""
+    if not part:
         return True
-    name, keys = known.part.rpartition(".")[2], choosers(known.part)
-    chosen = [values.get(chooser, ()) for chooser in keys]
+    name, keys = part.rpartition(".")[2], choosing_keys(part)
+    chosen = [values.get(choosing_key, ()) for choosing_key in keys]
     if any(name == names or (isinstance(names, list) and name in names) for names in chosen):
         return True
-    if any(_is_above(settings, chooser, key) for chooser in keys):
+    if any(_is_above(settings, choosing_key, key) for choosing_key in keys):
         return False
     raise UserError(
         f"{settings[key].origin}: {key} is a setting of {name}, which is not chosen. "
@@ -95,50 +85,34 @@ def _nested(values: dict[str, Any]) -> dict[str, Any]:
     return tree
 
 
-def _with_default_settings(section: SectionT, prefix: str, settings: Settings) -> SectionT:
-    inner = {
-        name: _with_default_settings(value, f"{prefix}{name}.", settings)
-        for name, value in section
-        if isinstance(value, Choosing)
-    }
-    section = section.model_copy(update=inner)
-    with _located(settings, prefix):
-        return section.with_default_settings() if isinstance(section, Choosing) else section
-
-
-def _sections(section: Section) -> Iterator[Choosing]:
-    for _, value in section:
-        if isinstance(value, Choosing):
-            yield value
-            yield from _sections(value)
-
-
 @contextmanager
-def _located(settings: Settings, prefix: str = "") -> Iterator[None]:
+def _as_user_error(settings: Settings, key: str = "") -> Iterator[None]:
+    """Adds the file and line to pydantic's first error. Give `key` if only it is validated."""
     try:
         yield
     except ValidationError as error:
         fault = error.errors()[0]
-        names = [name for name in fault["loc"] if isinstance(name, str)]
-        key, remedy = prefix + ".".join(names), fault["msg"].removeprefix("Value error, ")
-        if fault["type"] == "missing":
-            raise UserError(f"{key} has no default. Set it.") from error
-        if key in settings:
-            text, origin = settings[key][:2]
-            raise UserError(f"{origin}: {key} cannot be {quote(text)}. {remedy}.") from error
-        raise _between_keys(f"{key}.{remedy}".removeprefix("."), settings) from error
+        key = key or ".".join(name for name in fault["loc"] if isinstance(name, str))
+        match fault["type"]:
+            case "missing":
+                raise UserError(f"{key} has no default. Set it.") from error
+            case "value_error":
+                advice = str(fault["ctx"]["error"])
+            case "less_than_equal":
+                advice = f"The maximum is {fault['ctx']['le']:,}".removesuffix(".0")
+            case _:
+                advice = fault["msg"]
+        if key not in settings:  # It is a section, whose keys do not fit each other.
+            raise _conflict(f"{key}.{advice}".removeprefix("."), settings) from error
+        setting = settings[key]
+        raise UserError(
+            f"{setting.origin}: {key} cannot be {quote(setting.text)}. {advice}."
+        ) from error
     except ValueError as error:
-        raise _between_keys(f"{prefix}{error}", settings) from error
+        raise _conflict(str(error), settings) from error
 
 
-def _between_keys(message: str, settings: Settings) -> UserError:
-    """The message of such a rule opens with the key at fault."""
-    culprit = settings.get(message.partition("=")[0])
-    return UserError(f"{culprit.origin + ': ' if culprit else ''}{message.removesuffix('.')}.")
-
-
-def _check_sizes(config: Config, settings: Settings) -> None:
-    for key, most in largest_values(config).items():
-        if attrgetter(key)(config) > most:
-            text, origin = settings[key][:2]
-            raise UserError(f"{origin}: {key} cannot be {quote(text)}. The most is {most:,}.")
+def _conflict(message: str, settings: Settings) -> UserError:
+    """By convention, a rule that relates several keys opens its message with `KEY=VALUE`."""
+    setting = settings.get(message.partition("=")[0])
+    return UserError(f"{setting.origin + ': ' if setting else ''}{message.removesuffix('.')}.")

@@ -16,7 +16,7 @@ _MERGE = "tag:yaml.org,2002:merge"
 
 class Document(NamedTuple):
     root: yaml.Node | None  # None for an empty file.
-    aliased: set[yaml.Node]  # Those that an alias, such as `*name`, repeats.
+    aliased: set[yaml.Node]  # The nodes that an alias, such as `*name`, repeats.
 
 
 def read_yaml(path: Path) -> Document:
@@ -41,6 +41,8 @@ def as_text(node: yaml.Node) -> Any:
 
 
 class _Composer(yaml.SafeLoader):
+    """Limits nesting and aliases, with which a small file could exhaust the stack or memory."""
+
     def __init__(self, text: str, origin: str) -> None:
         super().__init__(text)
         self.origin, self.depth, self.repeated = origin, 0, 0
@@ -66,26 +68,20 @@ class _Composer(yaml.SafeLoader):
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """As YAML defines it, a mapping's own keys win, and then the earliest of those merged."""
+        """Merges each `<<:`. Only keys that the user wrote twice are then in the mapping twice."""
         node = super().compose_mapping_node(anchor)
-        own = []
-        merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        for name, value in node.value:
+        for name, _ in node.value:
             if not isinstance(name, yaml.ScalarNode):
                 raise self._fault(name, "a key must be a single word. Correct it.")
-            if name.tag != _MERGE:
-                own.append((name, value))
-                continue
-            for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                if not isinstance(source, yaml.MappingNode):
-                    raise self._fault(name, "`<<` takes `key: value` lines. Give it an alias.")
-                merged = {pair[0].value: pair for pair in source.value} | merged
+        own = [(name, value) for name, value in node.value if name.tag != _MERGE]
+        self.flatten_mapping(node)
         taken = {name.value for name, _ in own}
-        node.value = [*(pair for name, pair in merged.items() if name not in taken), *own]
+        merged = {name.value: (name, x) for name, x in node.value if name.value not in taken}
+        node.value = [*merged.values(), *own]
         return node
 
     def _size(self, node: yaml.Node) -> tuple[int, int]:
-        """Its characters and its levels, if each alias were written out."""
+        """The characters and the depth of a node, if each alias were written out."""
         if isinstance(node, yaml.ScalarNode):
             return len(node.value) + 1, 1
         if node not in self.sizes:

@@ -4,12 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from sut.config import Config, DataConfig
+from sut.config.schema import DATA_FILE_KEYS, DATA_FOLDER_KEYS
 from sut.data.corpus import digest, plain_or_gzipped
 from sut.data.provenance import DataFile
 from sut.errors import UserError
-
-DATA_KEYS = ("path", "train", "valid", "test")
-_FOLDER_KEYS = ("cache", "tfds_dir", "archives")
 
 
 def identify_files(
@@ -17,9 +15,9 @@ def identify_files(
 ) -> dict[str, list[DataFile]]:
     """By data key. If none of a key's files can be read, only its names are given."""
     found = {}
-    for key in DATA_KEYS:
+    for key in DATA_FILE_KEYS:
         if paths := getattr(data, key):
-            alone = data.model_copy(update={x: None for x in DATA_KEYS if x != key})
+            alone = data.model_copy(update={x: None for x in DATA_FILE_KEYS if x != key})
             files = dict.fromkeys(
                 _identified(x, known or {}) for x in data.part("task").data_files(alone)
             )
@@ -36,7 +34,7 @@ def without_paths(config: Config) -> Config:
     A model needs neither its own vocabulary's file nor its origin, so those keep their names.
     """
     vocabulary, origin = config.data.vocabulary, config.train.init_from
-    data = dict.fromkeys((*DATA_KEYS, *_FOLDER_KEYS)) | {
+    data = dict.fromkeys((*DATA_FILE_KEYS, *DATA_FOLDER_KEYS)) | {
         "vocabulary": vocabulary and _name(vocabulary)
     }
     if config.data.train:  # The data set that it stood in for must not come back.

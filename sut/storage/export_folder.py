@@ -25,7 +25,6 @@ _FILES = TypeAdapter(dict[str, list[DataFile]])
 
 class ExportFolder(ModelFolder):
     MARKER = EXPORT_MARKER
-    SETTLED = ("eval.checkpoint", "eval.average")
 
     @property
     def contents(self) -> list[Path]:

@@ -5,27 +5,26 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
 
-from sut.config import Config, EvalConfig, MeshConfig
-from sut.config.files import Overrides, as_words, differences, dump_config, load_config
+from sut.config import Config, EvalConfig, MeshConfig, ModelConfig
+from sut.config.files import Overrides, as_words, dump_config, load_config
+from sut.config.keys import keys_of
 from sut.config.own_parts import source_hashes, warn_of_changed_sources
 from sut.data.provenance import PROVENANCE_FILES, DataFile
 from sut.errors import UserError
 from sut.kernels import PLAIN_XLA
-from sut.model.halting.loop import has_weights
 from sut.model.weights import Weights
-from sut.storage.markers import not_a_model
+from sut.storage.changes import forbidden_changes, may_change
+from sut.storage.markers import EXPORT_MARKER, not_a_model
 from sut.storage.migrations import FORMAT_VERSION
 from sut.system.files import Location, is_remote, local_path, replace_file
 from sut.system.remote import Mirror
 from sut.system.text import read_text
-from sut.tasks.data_checks import settled_keys
 
 WEIGHTS_FILE = "weights.safetensors"  # Of an export.
 
 
 class ModelFolder(ABC):
     MARKER: ClassVar[str]
-    SETTLED: ClassVar[tuple[str, ...]] = ()  # The eval keys that the weights depend on.
 
     def __init__(self, path: Location) -> None:
         self._mirror = Mirror(path) if is_remote(path) else None
@@ -72,19 +71,14 @@ class ModelFolder(ABC):
         anywhere = [f"mesh.{axis}={size}" for axis, size in MeshConfig()]
         anywhere += ["model.kernels=auto"] * (trained.model.kernels not in PLAIN_XLA)
         config = load_config(self.config, [*anywhere, *as_words(overrides)])
-        free = ["model.threshold", "model.kernels", "model.dtype", "model.attention.normaliser"]
-        if trained.model.tied:
-            free += ["model.steps", "model.log_steps"]
-        unsettled = ("data.", "decode.", "eval.", "mesh.", *_keys_of_a_weightless_rule(config))
-        settled = [*self.SETTLED, *settled_keys(trained)]
-        for key, (old, new) in differences(trained, config).items():
-            allowed = key in free or key.startswith(unsettled)
-            if key in settled or not allowed:
-                raise UserError(
-                    f"{key} was {old} when these weights were made, and cannot become {new}. You "
-                    f"can set {', '.join(free)}, decode, eval and mesh keys, and where data comes "
-                    "from."
-                )
+        changes = forbidden_changes("eval", trained, config, self.MARKER == EXPORT_MARKER)
+        for key, (old, new) in changes.items():
+            keys = keys_of(ModelConfig, "model.")
+            free = ", ".join(x for x in keys if may_change(x, "eval", trained, config))
+            raise UserError(
+                f"{key} was {old} when these weights were made, and cannot become {new}. You "
+                f"can set {free}, decode, eval and mesh keys, and where data comes from."
+            )
         return config
 
     def write_config(self, config: Config, **notes: Any) -> None:
@@ -106,11 +100,3 @@ class ModelFolder(ABC):
             return marker[field]
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise UserError(f"{self.marker} is damaged. Restore it from a copy.") from error
-
-
-def _keys_of_a_weightless_rule(config: Config) -> list[str]:
-    """Such a rule can take the place of the one that a model was trained with, or of none."""
-    model = config.model
-    if not model.halting or has_weights(model):
-        return []
-    return ["model.halting", f"model.{model.halting_rule}."]  # The first covers halting_rule too.

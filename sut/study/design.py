@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt, ValidationError, model_validator
 
 from sut.config import Config, Section
 from sut.config.files import flatten, load_config
-from sut.config.schema import Seed
+from sut.config.schema import DATA_FILE_KEYS, Seed
 from sut.config.yaml_nodes import as_text, read_yaml
 from sut.errors import UserError, quote
 from sut.storage.migrations.config_keys import original_key
@@ -24,7 +24,7 @@ STUDIES = next(
     x for x in (_PACKAGE / "studies", _PACKAGE.parent / "benchmarks/studies") if x.is_dir()
 )
 # Where data lies differs between machines, so a trial is known by what the files hold.
-PLACES = tuple(f"data.{key}" for key in ("path", "train", "valid", "test", "cache"))
+PLACES = tuple(f"data.{key}" for key in (*DATA_FILE_KEYS, "cache"))
 TrainingMeasure = Literal["parameters", "training_minutes", "busiest_expert"]
 
 

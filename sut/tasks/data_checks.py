@@ -27,14 +27,6 @@ def prepare_and_check(task: Task, config: Config) -> dict[str, Any]:
     return report
 
 
-def settled_keys(config: Config) -> list[str]:
-    """The data keys that trained weights depend on."""
-    task = config.data.part("task")
-    own = task.Settings.model_fields.keys() - set(task.free_settings)
-    names = ["task", *task.settled_keys, *(f"{config.data.task}.{name}" for name in own)]
-    return [f"data.{name}" for name in names]
-
-
 def describe_data(report: Mapping[str, Any]) -> str:
     """What `Task.prepare` reported, in words."""
     if "tokens" in report:

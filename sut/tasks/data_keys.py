@@ -13,7 +13,8 @@ class DataKeys(Part):
 
     layouts: ClassVar[Sequence[str]] = ("encoder-decoder", "decoder", "classifier", "tagger")
     data_keys: ClassVar[Sequence[str]] = ()  # The shared `data` keys that the task reads.
-    settled_keys: ClassVar[Sequence[str]] = ()  # The `data` keys that trained weights depend on.
+    # Keys that the schema lets change on a trained model, but this task's weights depend on.
+    settled_keys: ClassVar[Sequence[str]] = ()
     free_settings: ClassVar[Sequence[str]] = ()  # The task's own `Settings` that a run may change.
     split_names: ClassVar[Sequence[str]] = ()  # The values that `data.split` can take.
     has_separator: ClassVar[bool] = False  # Whether inputs have two parts, with a token between.

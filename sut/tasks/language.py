@@ -17,7 +17,7 @@ from sut.tasks.description import Description
 from sut.tasks.interface import Task
 from sut.tasks.language_model import LanguageModelTask, after_start_token, perplexity
 from sut.tasks.running_text import RunningTextTask
-from sut.tasks.text_task import FILE_KEYS, TEXT_KEYS, TextTask
+from sut.tasks.text_task import FILE_KEYS, TEXT_KEYS
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,6 @@ class LanguageTask(LanguageModelTask):
     metric = "perplexity"
     layouts = ("decoder",)
     data_keys = (*FILE_KEYS, "block_size", "text_field", *TEXT_KEYS)
-    settled_keys = ("block_size", *TextTask.settled_keys)
 
     @classmethod
     def build(cls, config: Config, stored: Path | None) -> Task:

@@ -56,7 +56,6 @@ PIECE_TYPES = {
 class TextTask(Task):
     PIECES: ClassVar[Pieces]
     SYMBOLIC: ClassVar[bool] = False  # Whether its words are often names in a formal language.
-    settled_keys: ClassVar[Sequence[str]] = TOKENIZER_KEYS
     layouts: ClassVar[Sequence[str]] = ("encoder-decoder", "decoder")
     stored_files: ClassVar[Sequence[str]] = STORED_FILES
     MAX_DROPPED: ClassVar[float] = 0.5  # The share of pairs that a default may leave out.

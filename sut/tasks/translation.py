@@ -24,7 +24,6 @@ class TranslationTask(TextTask):
     PIECES = "bpe"
     metric = "bleu"
     data_keys = (*FILE_KEYS, "source_lang", "target_lang", "dataset", *PAIR_KEYS)
-    settled_keys = ("source_lang", "target_lang", *TextTask.settled_keys)
 
     @classmethod
     def data_files(cls, data: DataConfig) -> Iterator[str]:

@@ -3,22 +3,14 @@
 from pathlib import Path
 
 from sut.config import Config
-from sut.config.files import differences
 from sut.data.tokenizers import TOKENIZER_KEYS
 from sut.errors import UserError
 from sut.model.weights import Weights
+from sut.storage.changes import forbidden_changes
 from sut.storage.folder import ModelFolder
 from sut.storage.models import open_folder
 from sut.storage.stored_task import inherit_task
 from sut.tasks import Task
-from sut.tasks.data_checks import settled_keys
-
-# These leave the weights their shapes and their meaning.
-_FREE = (
-    *("dropout", "threshold", "halting_bias", "kernels", "dtype", "remat", "log_steps", "top_k"),
-    *("sample_last", "pattern", "pattern_width", "pattern_seed", "combine", "normaliser"),
-)
-_FREE_DATA = ("data.split", "data.source_lang", "data.target_lang")
 
 
 class Origin:
@@ -28,26 +20,22 @@ class Origin:
         self.name, self.folder = name, open_folder(name)
         self._trained = trained = self.folder.trained_config()
         self.config = with_tokenizer_of(self.folder, config)
-        free = (*_FREE, "steps") if trained.model.tied else _FREE
-        settled = set(settled_keys(trained)) - set(_FREE_DATA)
-        if trained.data.block_size and config.data.block_size:
-            settled.remove("data.block_size")
+        changes = forbidden_changes("fine_tune", trained, self.config)
         # An export keeps only the name of its vocabulary's file.
         if len({Path(x.data.vocabulary or "").name for x in (trained, self.config)}) == 1:
-            settled.discard("data.vocabulary")
-        for key, (old, new) in differences(trained, self.config).items():
-            if key in settled or (key.startswith("model.") and key.rpartition(".")[2] not in free):
-                raise UserError(
-                    f"train.init_from={name} does not fit: its {key} is {old}, not {new}. Set "
-                    f"{key}={'null' if old is None else old}, or start from its own config, "
-                    f"{self.folder.location}/config.yaml."
-                )
+            changes.pop("data.vocabulary", None)
+        for key, (old, new) in changes.items():
+            raise UserError(
+                f"train.init_from={name} does not fit: its {key} is {old}, not {new}. Set "
+                f"{key}={'null' if old is None else old}, or start from its own config, "
+                f"{self.folder.location}/config.yaml."
+            )
 
     def task(self) -> Task:
         return inherit_task(self.folder, self.config)
 
     def read_weights(self, shapes: Weights) -> tuple[Weights, str]:
-        """With words on what they are."""
+        """Returns the weights, and a note that says what was loaded."""
         weights, updates = self.folder.read_weights(shapes, self._trained.eval)
         parameters = sum(x.size for x in weights.values())
         files = self._trained.data.part("task").stored_files

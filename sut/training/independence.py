@@ -15,7 +15,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, PyTree
 
 from sut.config import Config, ModelConfig, Section
-from sut.config.own_parts import OwnPart, own_parts
+from sut.config.choices import Choice
+from sut.config.own_parts import own_parts
 from sut.errors import UserError
 from sut.model.pairs import PairEncoder
 from sut.model.stack import Stack
@@ -51,7 +52,7 @@ def check_independence(config: Config) -> None:
     )
 
 
-def _fault(config: ModelConfig, parts: Sequence[OwnPart]) -> str | None:
+def _fault(config: ModelConfig, parts: Sequence[Choice]) -> str | None:
     kinds = {part.kind for part in parts}
     config = _small(config, "activation" in kinds)
     with jax.default_matmul_precision("highest"):
@@ -133,7 +134,7 @@ def _small(config: ModelConfig, keeps_hidden: bool) -> ModelConfig:
     return _changed(config, changes)
 
 
-def _with_only(config: ModelConfig, parts: Sequence[OwnPart], kept: OwnPart) -> ModelConfig:
+def _with_only(config: ModelConfig, parts: Sequence[Choice], kept: Choice) -> ModelConfig:
     others = [part.key for part in parts if part != kept]
     return _changed(config, {key: attrgetter(key)(ModelConfig()) for key in others})
 

@@ -4,39 +4,26 @@ from itertools import count
 
 from sut.config import Config
 from sut.config.files import differences
+from sut.config.schema import DATA_FILE_KEYS, DATA_FOLDER_KEYS
 from sut.errors import UserError
+from sut.storage.changes import forbidden_changes
 from sut.storage.checkpoints import Progress
 from sut.storage.metrics_file import read_records
 from sut.storage.run_folder import RunFolder
 
-_FIXED = ("model.", "data.", "optimizer.name", "train.seed", "train.init_from", "train.best_metric")
-# The data may move, since its fingerprint is checked. The others leave training as it was.
-_PLACES = ("path", "train", "valid", "test", "cache", "tfds_dir", "archives")
-_FREE = (
-    "model.kernels",
-    "model.dtype",
-    "model.remat",
-    "data.max_length",
-    "data.generated_tests",
-    "data.test_length",
-    *(f"data.{p}" for p in _PLACES),
-)
-
 
 def check_same_run(run: RunFolder, config: Config) -> None:
-    """Refuses another model or task."""
-    own = [f"data.{config.data.task}.{name}" for name in config.data.part("task").free_settings]
-    for key, (old, new) in differences(run.trained_config(), config).items():
-        if key.startswith(_FIXED) and key not in (*_FREE, *own):
-            raise UserError(
-                f"{run.location} holds a different run: its {key} is {old}, not {new}. "
-                "Choose another --out, or resume with "
-                f"`sut train {run.location}/config.yaml --out {run.location}`."
-            )
+    """Refuses another model or task. The data may move, since its fingerprint is checked later."""
+    for key, (old, new) in forbidden_changes("resume", run.trained_config(), config).items():
+        raise UserError(
+            f"{run.location} holds a different run: its {key} is {old}, not {new}. "
+            "Choose another --out, or resume with "
+            f"`sut train {run.location}/config.yaml --out {run.location}`."
+        )
 
 
 def changes(run: RunFolder, config: Config, progress: Progress) -> list[str]:
-    """Those that are allowed, in words."""
+    """Describes each key that the resumed run changes."""
     if config.train.updates < progress.update:
         epochs = config.train.epochs
         limit = f"train.epochs={epochs:g}" if epochs else f"train.updates={config.train.updates}"
@@ -49,11 +36,11 @@ def changes(run: RunFolder, config: Config, progress: Progress) -> list[str]:
 
 
 def check_nothing_was_saved(run: RunFolder) -> None:
-    """For a folder without a checkpoint. If its log shows that it had one, a restart loses work."""
+    """Refuses to restart a run without checkpoints, if its log shows that it once had one."""
     if not (records := read_records(run.metrics)):
         return
     train, reached = run.trained_config().train, records[-1]["update"]
-    if reached > min(train.checkpoint_every, train.validate_every):  # The log comes first.
+    if reached > min(train.checkpoint_every, train.validate_every):
         raise UserError(
             f"{run.location} had reached update {reached}, but its checkpoints are gone. "
             f"Restore them to {run.checkpoints.folder}, "
@@ -62,7 +49,7 @@ def check_nothing_was_saved(run: RunFolder) -> None:
 
 
 def forget_missing_best(run: RunFolder, progress: Progress) -> list[str]:
-    """Or one that is gone would keep its place from those to come. Returns warnings."""
+    """Drops deleted checkpoints from the ranking, to make room for others. Returns warnings."""
     missing = sorted(set(progress.best_updates) - set(run.checkpoints.updates()))
     for update in missing:
         del progress.best[str(update)]
@@ -70,7 +57,7 @@ def forget_missing_best(run: RunFolder, progress: Progress) -> list[str]:
 
 
 def settle_old_metrics(run: RunFolder, saved_at: int) -> list[str]:
-    """Before starting again from a checkpoint, or from update 0. Returns warnings."""
+    """Sets the old log aside if training restarts at update 0. Returns warnings of lost updates."""
     if not (logged := read_records(run.metrics)):
         return []
     if saved_at:
@@ -82,7 +69,7 @@ def settle_old_metrics(run: RunFolder, saved_at: int) -> list[str]:
 
 
 def check_same_as_leader(run: RunFolder, config: Config) -> None:
-    """For the other hosts, once the leader has written its config."""
+    """The other hosts call this once the leader has written its config."""
     if not run.marker.exists():
         raise UserError(
             f"this host cannot see host 0's {run.location}. "
@@ -90,7 +77,8 @@ def check_same_as_leader(run: RunFolder, config: Config) -> None:
         )
     for key, (leaders, own) in differences(run.trained_config(), config).items():
         is_derived = key == "train.updates" and config.train.epochs
-        if key.removeprefix("data.") not in _PLACES and not is_derived:
+        is_path = key.removeprefix("data.") in (*DATA_FILE_KEYS, *DATA_FOLDER_KEYS)
+        if not (is_path or is_derived):
             raise UserError(f"{key} is {own} here and {leaders} on host 0. Give all one command.")
 
 

@@ -1,4 +1,5 @@
 import re
+import runpy
 from operator import attrgetter
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import yaml
 from sut import UserError
 from sut.config import Config
 from sut.config.files import PRESETS, dump_config, flatten, load_config, preset_names
-from sut.config.suggestions import advice
+from sut.config.suggestions import suggestion
 
 
 @pytest.mark.parametrize("name", preset_names())
@@ -18,23 +19,11 @@ def test_each_preset_loads_and_survives_being_stored(name, tmp_path):
     assert load_config(tmp_path / "config.yaml") == config
 
 
-def test_the_docs_give_every_key_with_its_default():
-    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| `([\w.-]+)` \| `(.+?)` \|", page, re.MULTILINE)
-    with_settings = [
-        "model.halting_rule=ponder model.attention.positions=rotary data.task=scan",
-        "model.gate=copy-gate model.step_embedding=learned train.depth=uniform",
-        "model.layout=classifier model.pair_encoder=siamese train.depth=poisson",
-        "model.layout=classifier data.task=lookup",
-        "model.layout=classifier model.pair_encoder=siamese data.notation=prefix "
-        "loss.extra=crossed-pairs",
-    ]
-    defaults = {}
-    for words in with_settings:
-        defaults |= flatten(load_config(Config(), words.split()))
-    defaults |= flatten(Config())
-    defaults = {key: list(x) if isinstance(x, tuple) else x for key, x in defaults.items()}
-    assert {key: yaml.safe_load(default) for key, default in rows} == defaults
+def test_the_reference_page_is_current():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "docs/configuration.py"))
+    page = script["PAGE"].read_text(encoding="utf-8")
+    assert page == script["page"](), "Run `python docs/configuration.py`."
+    assert all(f"| `{key}` |" in page for key in [*flatten(Config()), "model.ponder.prior"])
 
 
 def test_logic_quick_is_a_real_sut():
@@ -88,9 +77,9 @@ def test_overrides_beat_a_file_which_beats_what_it_extends(tmp_path):
         ("data.split=mcd1", "Choose from A, B, C"),
         ("eval.average=2", "more than the 1 best checkpoints"),
         ("model.steps", "Write it as KEY=VALUE"),
-        (f"model.width={10**20}", "model.width cannot be '100000000000000000000'. The most is"),
-        ("model.prelude=1000000", "The most is 1,024"),
-        ("decode.length_ratio=1e300", "The most is"),
+        (f"model.width={10**20}", "model.width cannot be '100000000000000000000'. The maximum is"),
+        ("model.prelude=1000000", "The maximum is 1,024"),
+        ("decode.length_ratio=1e300", "The maximum is 8,192."),
     ],
 )
 def test_a_bad_override_is_explained(override, message):
@@ -112,7 +101,7 @@ def test_a_bad_override_is_explained(override, message):
         ("model: " + "[" * 5000 + "]" * 5000, "line 1: this is nested over 32 deep"),
         ("".join(f"{' ' * n}a:\n" for n in range(500)), "line 32: this is nested over"),
         ("model: &m\n  <<: *m\n", "line 2: '*m' holds itself"),
-        ("model:\n  <<: 3\n", "line 2: `<<` takes `key: value` lines"),
+        ("model:\n  <<: 3\n", "line 2: this is not valid YAML: expected a mapping"),
         ("? [model]\n: 3\n", "line 1: a key must be a single word"),
         ('extends: "\\UFFFFFFFF"', "not valid YAML"),
         ("modle: &unused {width: 8}\n", "line 1: unknown key 'modle'. The keys under model"),
@@ -198,6 +187,12 @@ def test_a_guess_is_right_or_is_not_made(typed, meant):
     assert re.findall(r"Did you mean (.*)\?", str(error.value)) == [meant] * bool(meant)
 
 
+def test_untied_steps_have_a_lower_limit():
+    assert load_config("copy", ["model.steps=1025"]).model.steps == 1025
+    with pytest.raises(UserError, match=r"command line: model\.steps=1025 .* maximum is 1,024"):
+        load_config("copy", ["model.steps=1025", "model.tied=false", "model.halting=false"])
+
+
 def test_a_stray_comma_between_paths_names_no_path(tmp_path):
     config = load_config("translate-small", [f"data.train={tmp_path}/a,,{tmp_path}/b,"])
     assert config.data.train == f"{tmp_path}/a,{tmp_path}/b"
@@ -215,7 +210,7 @@ def test_any_key_is_found_without_one_of_its_letters():
     keys = list(flatten(Config()))
     for key in (key for key in keys if len(key.rpartition(".")[2]) > 4):
         if (typed := key[:-2] + key[-1]) not in keys:
-            assert key in advice(typed, keys), typed
+            assert key in suggestion(typed, keys), typed
 
 
 def test_none_is_a_value_where_a_key_offers_it():

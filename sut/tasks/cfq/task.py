@@ -50,7 +50,6 @@ class CfqTask(TextTask):
     PIECES = "word"
     ranked_by = "accuracy"
     data_keys = ("path", "split", "augment", *PAIR_KEYS)
-    settled_keys = ("split", *TextTask.settled_keys)
     has_test_data = True
     split_names = ("mcd1", "mcd2", "mcd3")
 

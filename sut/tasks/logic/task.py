@@ -62,7 +62,6 @@ class LogicTask(Task):
         "generated_tests",
         "augment",
     )
-    settled_keys = ("split", "notation")
     split_names = ("A", "B", "C")
     has_separator = has_hints = True
     symbols = VocabSpec(len(TOKENS), IDS["<start>"], IDS["<sep>"], classes=len(LABELS))

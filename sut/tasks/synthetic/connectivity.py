@@ -51,7 +51,6 @@ class ConnectivityTask(SyntheticTask):
 
     layouts = ("classifier",)
     data_keys = ("length", "test_length", "symbols", *GENERATOR_KEYS)
-    settled_keys = ("symbols",)
 
     def __init__(self, config: Config, stored: Path | None = None) -> None:
         data = config.data

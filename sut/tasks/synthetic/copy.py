@@ -17,7 +17,6 @@ HIDDEN = "?"
 class CopyTask(SyntheticTask):
     layouts = ("tagger",)
     data_keys = ("length", "symbols", *GENERATOR_KEYS)
-    settled_keys = ("symbols",)
 
     def __init__(self, config: Config, stored: Path | None = None) -> None:
         answers = [str(number) for number in range(config.data.symbols + 1)]

@@ -21,7 +21,7 @@ class LookupTask(SyntheticTask):
 
     layouts = ("classifier",)
     data_keys = ("length", "test_length", "symbols", *GENERATOR_KEYS)
-    settled_keys = ("symbols", "seed")
+    settled_keys = ("seed",)  # It draws the functions.
     free_settings = ("valid_length",)
 
     Settings = LookupSettings
