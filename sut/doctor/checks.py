@@ -61,7 +61,7 @@ def _halting(
     def step(now: Step, _: None) -> tuple[States, None, None]:
         return now.live.map(lambda h, other: jnp.tanh(h + other), now.h, other), None, None
 
-    looped = loop(step, x, mask, steps=2, threshold=1, kernels=kernels)
+    looped = loop.run(step, x, mask, steps=2, threshold=1, kernels=kernels)
     return (looped.output, looped.remaining), None
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from sut.kernels.cross_entropy import summed_scores
 from sut.kernels.hashing import Seeds
-from sut.kernels.remat import Step
+from sut.kernels.loops import Loop, run_while_live
 
 
 class ExpertWeights(NamedTuple):
@@ -217,14 +217,12 @@ class Live(ABC):
         """
         return None
 
-    def repeat_while(
-        self, goes_on: Callable[..., Array], step: Step, carry: PyTree, steps: int, remat: bool
-    ) -> tuple[Any, Any] | None:
-        """`remat.repeat` as the back end's own loop, or None if it has none.
+    def repeat(self, loop: Loop, carry: PyTree) -> tuple[Any, Any]:
+        """The last carry, and each step's record. A step with no live token records zeros.
 
-        It ends once `goes_on(carry, number)` is false. The records of later steps are zeros.
+        A back end may skip such a step or run it, and may scan the loop, unroll it or run its own.
         """
-        return None
+        return run_while_live(loop, carry, lambda mask: self.like(mask).anyone())
 
     def _cleared(self, arrays: PyTree) -> Any:
         return arrays if self.clears_dead_rows else keep_rows(self.mask, arrays)

@@ -6,9 +6,10 @@ from sut.model.block import Block
 from sut.model.feed_forward import FeedForward
 from sut.model.halting.head import HaltingHead
 from sut.model.halting.loop import HaltingLoop, Looped, Step
+from sut.model.outputs import Choices, ModelOutput, StackOutput
 from sut.model.router import Router, Routing, Usage
-from sut.model.stack import Choices, Stack, StackOutput
-from sut.model.transformer import PADDING, ModelOutput, Transformer, VocabSpec
+from sut.model.stack import Stack
+from sut.model.transformer import PADDING, Transformer, VocabSpec
 
 __all__ = [
     "PADDING",

@@ -103,11 +103,11 @@ class Block(nnx.Module):
         key: Key = None,
         start: Int[Array, ""] | int = 0,
         layer: Layer = 0,
-        kept: States | None = None,
+        residual: States | None = None,
     ) -> tuple[States, dict[str, Routing]]:
         """The new state of live tokens, and what each router did. Other rows are meaningless.
 
-        A closed gate gives `kept`, which is `h` unless it is given.
+        A closed gate gives `residual`, which is `h` unless it is given.
         """
         sublayers: dict[str, Sublayer] = {
             "self_attention": partial(self.self_attention, memory=own, start=start, layer=layer)
@@ -118,7 +118,7 @@ class Block(nnx.Module):
             sublayers["cross_attention"] = partial(self.cross_attention, memory=source)
         sublayers["feed_forward"] = self.feed_forward
 
-        routers, old = {}, h if kept is None else kept
+        routers, old = {}, h if residual is None else residual
         for name, part in zip(sublayers, split(key, len(sublayers)), strict=True):
             run: Callable[..., tuple[States, Routing]] = self.residuals[name]
             if self.gate and name == "feed_forward":

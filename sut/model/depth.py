@@ -20,6 +20,9 @@ class Unrolling(NamedTuple):
     steps: Steps
     backprop_steps: int | None = None  # Gradients pass through only so many, counted from the last.
 
+    def truncates(self, steps: int) -> bool:
+        return self.backprop_steps is not None and self.backprop_steps < steps
+
 
 class DepthSampler(Part):
     """As it stands, every update takes `model.steps`. A subclass gives `draw`."""

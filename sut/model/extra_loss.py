@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat
 
 from sut.config import LossConfig, Section
 from sut.config.registry import Part
-from sut.model.stack import StackOutput
+from sut.model.outputs import StackOutput
 from sut.model.transformer import Ids, Transformer
 
 Scalar = Float[Array, ""]

@@ -12,9 +12,9 @@ from sut.config import Config
 from sut.config.part_settings import SiameseSettings
 from sut.kernels.interface import keep_rows, select_rows
 from sut.model.activations import gelu
+from sut.model.outputs import StackOutput
 from sut.model.parameters import linear
 from sut.model.part import OptionalPart
-from sut.model.stack import StackOutput
 
 Rows = Float[Array, "batch width"]
 

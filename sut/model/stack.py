@@ -1,6 +1,5 @@
 """An encoder or a decoder: a prelude, a tied group of blocks in the halting loop, and a coda."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,55 +9,47 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from sut.config import ModelConfig
-from sut.kernels import Kernels, select_kernels
-from sut.kernels.interface import keep_rows
-from sut.model.attention.key_values import KeyValues
+from sut.kernels import Kernels, Live, select_kernels
+from sut.kernels.interface import keep_rows, select_rows
+from sut.model.attention.key_values import CacheView, KeyValues
+from sut.model.attention.patterns import Layer
 from sut.model.block import Block, States
 from sut.model.depth import Unrolling
 from sut.model.dropout import Key, fold_in
-from sut.model.halting.loop import HaltingLoop
+from sut.model.halting.loop import HaltingLoop, Looped, Step
 from sut.model.halting.rules import halting_probability
 from sut.model.halting.step_count import step_limits
+from sut.model.kv_cache import KVCache
 from sut.model.norms import make_norm
-from sut.model.router import Routing, Usage
+from sut.model.outputs import Choices, Exits, StackOutput, StatesByStep
 from sut.model.step_inputs import Injection, StepEmbedding
-from sut.model.walk import Visit, Walk
 
-StatesByStep = Float[Array, "steps batch length width"]
-Documents = Int[Array, "batch length"] | None
-
-
-class Choices(NamedTuple):
-    """Zero where a token is not live. A compiled program that does not use them drops them."""
-
-    chosen: Int[Array, "steps batch length k"]
-    gates: Float[Array, "steps batch length k"]
+# By the name of the block: what its routers did or, for a KV cache, its keys and values. Each has a
+# leading axis for the steps that the block served.
+Records = dict[str, Any]
 
 
-class Exits(NamedTuple):
-    """What each token would give if it halted at each step, and how likely that is."""
+class Context(NamedTuple):
+    """What stays the same throughout one pass over a stack."""
 
-    outputs: Float[Array, "steps batch length features"]
-    probability: Float[Array, "steps batch length"]
-
-
-class StackOutput(NamedTuple):
-    states: States
     mask: Bool[Array, "batch length"]
-    remaining: Float[Array, "steps batch length"]
-    depth: Int[Array, "batch length"]  # The prelude and the coda do not count.
-    # By router, with a leading axis for the steps that it served.
-    usage: dict[str, Usage]
-    routing: dict[str, Choices]
-    cost: Float[Array, "batch length"] | None = None  # As the halting rule counts it.
-    hidden_states: StatesByStep | None = None  # `h` after each step. A halted token keeps its last.
-    exits: Exits | None = None  # For a rule that scores every step.
+    kernels: Kernels
+    threshold: Float[Array, ""] | float
+    limits: Int[Array, "*#tokens"] | int  # The maximum depth of each token.
+    source_kv: dict[str, KeyValues | CacheView | None]  # For cross-attention, by block.
+    key: Key = None
+    unrolling: Unrolling | None = None
+    documents: Int[Array, "batch length"] | None = None
+    records_states: bool = False
+    records_kv: bool = False
+    cache: KVCache | None = None  # In decoding, it holds the tokens before `position`.
+    position: Int[Array, ""] | int = 0
 
 
 class Stack(nnx.Module):
     """`causal` hides later tokens. `cross` adds attention to the output of another stack.
 
-    In an untied stack, `blocks` has one block for each step, and they run in a row.
+    An untied stack has one block for each step, and no loop.
     """
 
     def __init__(
@@ -87,82 +78,186 @@ class Stack(nnx.Module):
         kernels: Kernels | None = None,
         hidden_states: bool = False,
         unrolling: Unrolling | None = None,
-        documents: Documents = None,
+        documents: Int[Array, "batch length"] | None = None,
     ) -> StackOutput:
         """`threshold` and `kernels` default to the config's. A `key` turns dropout on.
 
         In self-attention a token sees only those with its own number in `documents`. The numbers
         must never fall along a row, padding included.
         """
-        config, rule = self.config, self.loop.rule
-        kernels = kernels or select_kernels(config.kernels)
-        run_block = self.on_sequences(source, key, kernels, documents)
-        walk = Walk(self, run_block, mask, kernels, config.remat)
-        walked = walk(
-            x,
-            config.threshold if threshold is None else threshold,
-            step_limits(config, mask, self.causal, documents),
-            carry=[block.self_attention.empty_kv(mask) for block in self.blocks],
-            unroll=key is not None,
-            keep_states=hidden_states or rule.scores_every_step,
+        kernels = kernels or select_kernels(self.config.kernels)
+        context = Context(
+            mask,
+            kernels,
+            threshold=self.config.threshold if threshold is None else threshold,
+            limits=step_limits(self.config, mask, self.causal, documents),
+            source_kv=self.project_source_kv(source, kernels),
+            key=key,
             unrolling=unrolling,
+            documents=documents,
+            records_states=hidden_states or self.loop.rule.scores_every_step,
         )
-        remaining, depth = walked.looped.remaining, walked.looped.depth
+        return self._output(*self.forward(x, context), context)
+
+    def forward(self, x: States, context: Context) -> tuple[States, Looped, Records]:
+        """The one pass, for whole sequences and for cached decoding alike."""
+        x, prelude_records = self._run_once("prelude", x, context)
+        looped = self._run_loop(x, context) if self.config.tied else self._run_untied(x, context)
+        states, coda_records = self._run_coda(looped.output, context)
+        return states, looped, prelude_records | looped.records[0] | coda_records
+
+    def _run_loop(self, x: States, context: Context) -> Looped:
+        # Keys and values pass from step to step, so that a halted token's are not made again.
+        no_kv = {
+            name: None if context.cache else block.self_attention.empty_kv(context.mask)
+            for name, block in self.named("group").items()
+        }
+        looped = self.loop.run(
+            partial(self._step, x, context),
+            x,
+            context.mask,
+            steps=self.config.steps,
+            threshold=context.threshold,
+            carry=no_kv,
+            kernels=context.kernels,
+            remat=self.config.remat,
+            limits=context.limits,
+            unrolling=context.unrolling,
+        )
+        if self.injection:
+            return looped._replace(
+                s=self.injection.apply(looped.s, x, context.kernels(context.mask))
+            )
+        return looped
+
+    def _step(
+        self, x: States, context: Context, step: Step, old_kv: dict[str, KeyValues | None]
+    ) -> tuple[States, dict[str, KeyValues | None], tuple[Records, States | None]]:
+        """`h ← block(h, keys and values from s)`, for each block of the tied group."""
+        number, live, residual = step.number, step.live, step.h
+        h = self._with_step_inputs(step.h, x, number, live, live)
+        s = self._with_step_inputs(step.s, x, number, live, context.kernels(step.changed))
+        # A token that has just halted gets its last key and value, if anyone is left to read them.
+        stale = live if context.cache else context.kernels(step.changed & live.mask.any(1)[:, None])
+        new_kv, records = {}, {}
+        for index, (name, block) in enumerate(self.named("group").items()):
+            layer = self.config.prelude + number * self.config.group + index
+            # Later blocks attend to a live token's new state, and to a halted token's output.
+            kv_input = select_rows(live.mask, h, s) if index else s
+            kv = block.project_kv(kv_input, stale, old_kv[name], context.position)
+            h, records[name] = self._run_block(name, block, layer, h, residual, kv, live, context)
+            new_kv[name], residual = None if context.cache else kv, h
+        return h, new_kv, (records, h if context.records_states else None)
+
+    def _run_untied(self, x: States, context: Context) -> Looped:
+        h, states, records = x, [], {}
+        for layer, (name, block) in enumerate(self.named("group").items()):
+            h, records[name] = self._run_layer(name, block, layer, h, context, stack_input=x)
+            states.append(h)
+        steps, mask = self.config.steps, context.mask
+        remaining = jnp.broadcast_to(mask.astype(float), (steps, *mask.shape))
+        by_step = jnp.stack(states) if context.records_states else None
+        return Looped(h, remaining, jnp.where(mask, steps, 0), (records, by_step), h)
+
+    def _run_coda(self, x: States, context: Context) -> tuple[States, Records]:
+        x, records = self._run_once("coda", x, context)
+        if self.final_norm:
+            x = context.kernels(context.mask).update(self.final_norm, x)
+        return x, records
+
+    def _run_once(self, part: str, x: States, context: Context) -> tuple[States, Records]:
+        """The prelude or the coda, whose layers count back from the end of the stack."""
+        blocks, records = self.named(part), {}
+        first = -len(blocks) if part == "coda" else 0
+        for layer, (name, block) in enumerate(blocks.items(), first):
+            x, records[name] = self._run_layer(name, block, layer, x, context)
+        return x, records
+
+    def _run_layer(
+        self,
+        name: str,
+        block: Block,
+        layer: int,
+        h: States,
+        context: Context,
+        stack_input: States | None = None,
+    ) -> tuple[States, Any]:
+        """A block outside the loop. Given the stack's input, it counts as a step."""
+
+        def run(residual: States, x: States | None) -> tuple[States, Any]:
+            live = context.kernels(context.mask)
+            h = residual if x is None else self._with_step_inputs(residual, x, layer, live, live)
+            kv = block.project_kv(h, live, start=context.position)
+            h, record = self._run_block(name, block, layer, h, residual, kv, live, context)
+            return h, jax.tree.map(lambda x: x[None], record)
+
+        return (jax.checkpoint(run) if self.config.remat else run)(h, stack_input)
+
+    def _run_block(
+        self,
+        name: str,
+        block: Block,
+        layer: Layer,
+        h: States,
+        residual: States,
+        kv: KeyValues,
+        live: Live,
+        context: Context,
+    ) -> tuple[States, Any]:
+        own: KeyValues | CacheView = kv._replace(documents=context.documents)
+        if context.cache:
+            own = context.cache.view(kv, layer, context.position, self.config.attention.reach)
+        key, source = fold_in(context.key, layer % self.config.layers), context.source_kv[name]
+        h, routers = block(h, own, source, live, key, context.position, layer, residual)
+        return h, (kv.keys, kv.values) if context.records_kv else routers
+
+    def _with_step_inputs(
+        self, h: States, x: States, number: Layer, live: Live, changed: Live
+    ) -> States:
+        """A halted token takes no step, so it gets no step embedding."""
+        if self.injection:
+            h = self.injection.apply(h, x, changed, number)
+        if self.step_embedding:
+            h = self.step_embedding.apply(h, live, number)
+        return h
+
+    def _output(
+        self, states: States, looped: Looped, records: Records, context: Context
+    ) -> StackOutput:
+        rule, remaining, depth = self.loop.rule, looped.remaining, looped.depth
         by_step = exits = None
-        if walked.by_step is not None:
-            by_step = _held_once_halted(walked.by_step, depth)
-            if rule.scores_every_step:
-                outputs = jax.lax.map(lambda h: walk.finish(h)[0], by_step)
-                exits = Exits(outputs, halting_probability(remaining))
-        routers: dict[str, Any] = {
-            place + name: routing
-            for place, found in walked.records.items()
-            for name, routing in found.items()
+        if context.records_states:
+            by_step = _held_once_halted(looped.records[1], depth)
+        if rule.scores_every_step:
+            outputs = jax.lax.map(lambda h: self._run_coda(h, context)[0], by_step)
+            exits = Exits(outputs, halting_probability(remaining))
+        routers = {
+            block + sublayer: routing
+            for block, by_sublayer in records.items()
+            for sublayer, routing in by_sublayer.items()
         }
         usage = {name: routing.usage for name, routing in routers.items()}
         choices = {name: Choices(x.chosen, x.gates) for name, x in routers.items()}
         cost = rule.checked("cost", rule.cost(remaining, depth), depth)
         return StackOutput(
-            walked.states, mask, remaining, depth, usage, choices, cost, by_step, exits
+            states, context.mask, remaining, depth, usage, choices, cost, by_step, exits
         )
 
-    def rows(self) -> tuple[dict[str, Block], dict[str, Block], dict[str, Block]]:
-        """The blocks before the loop, in it and after it, by the prefix of their routers' names."""
+    def named(self, part: str) -> dict[str, Block]:
+        """The blocks of the "prelude", "group" or "coda", by the prefix of their routers' names."""
+        blocks = {"prelude": self.prelude, "group": self.blocks, "coda": self.coda}[part]
+        if part == "group" and self.config.tied and len(blocks) == 1:
+            return {"": blocks[0]}
+        prefix = part if self.config.tied else ""
+        return {f"{prefix}{index}/": block for index, block in enumerate(blocks)}
 
-        def named(prefix: str, blocks: nnx.List[Block]) -> dict[str, Block]:
-            return {f"{prefix}{index}/": block for index, block in enumerate(blocks)}
-
-        if not self.config.tied:
-            return named("", self.blocks), {}, {}
-        group = named("group", self.blocks) if len(self.blocks) > 1 else {"": self.blocks[0]}
-        return named("prelude", self.prelude), group, named("coda", self.coda)
-
-    def project_source_kv(
-        self, source: StackOutput | None, kernels: Kernels
-    ) -> dict[str, KeyValues | None]:
-        """For each block, once for all its steps."""
+    def project_source_kv(self, source: StackOutput | None, kernels: Kernels) -> dict[str, Any]:
+        """Each block's keys and values for cross-attention, made once for all its steps."""
         return {
-            place: source and block.project_source_kv(source.states, kernels(source.mask))
-            for row in self.rows()
-            for place, block in row.items()
+            name: source and block.project_source_kv(source.states, kernels(source.mask))
+            for part in ("prelude", "group", "coda")
+            for name, block in self.named(part).items()
         }
-
-    def on_sequences(
-        self, source: StackOutput | None, key: Key, kernels: Kernels, documents: Documents = None
-    ) -> Callable[[Visit, KeyValues | None], tuple[States, KeyValues, dict[str, Routing]]]:
-        """How a `Walk` runs a block on whole sequences. It carries their keys and values."""
-        sources = self.project_source_kv(source, kernels)
-
-        def run_block(at: Visit, old: KeyValues | None) -> tuple[States, KeyValues, Any]:
-            # A halted token's key and value are made once more, if anyone is left to read them.
-            stale = at.changed & at.live.mask.any(1, keepdims=True)
-            own = at.block.project_kv(at.offered, at.live if old is None else kernels(stale), old)
-            block_key = fold_in(key, at.layer % self.config.layers)
-            seen, source = own._replace(documents=documents), sources[at.place]
-            h, routers = at.block(at.h, seen, source, at.live, block_key, 0, at.layer, at.kept)
-            return h, own, routers
-
-        return run_block
 
 
 def _held_once_halted(states: StatesByStep, depth: Int[Array, "batch length"]) -> StatesByStep:

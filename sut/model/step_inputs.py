@@ -1,12 +1,15 @@
 """What each step is told besides its state: the stack's input, and its own number."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from sut.config.part_settings import LearnedStepsSettings
+from sut.kernels import Live
 from sut.model.part import OptionalPart
 
+States = Float[Array, "batch length width"]
 Rows = Float[Array, "rows width"]
 Vector = Float[Array, " width"]
 
@@ -19,6 +22,14 @@ class Injection(OptionalPart):
 
     def __call__(self, h: Rows, x: Rows) -> Rows:
         raise NotImplementedError
+
+    def apply(self, h: States, x: States, live: Live, step: Int[Array, ""] | int = 1) -> States:
+        """At step 0 the state is the input already, and stays as it is."""
+
+        def inject(h: Rows, x: Rows, is_later: Bool[Array, " rows"]) -> Rows:
+            return jnp.where(is_later[:, None], self.checked("__call__", self(h, x), h), h)
+
+        return live.update(inject, h, x, jnp.broadcast_to(step > 0, live.mask.shape))
 
 
 class AddedInput(Injection):
@@ -37,6 +48,11 @@ class StepEmbedding(OptionalPart):
     def __call__(self, step: Int[Array, ""]) -> Vector:
         """Steps count from 0."""
         raise NotImplementedError
+
+    def apply(self, h: States, live: Live, step: Int[Array, ""] | int) -> States:
+        like = jax.ShapeDtypeStruct(h.shape[2:], h.dtype)
+        vector = self.checked("__call__", self(jnp.asarray(step)), like)
+        return live.update(lambda h: h + vector[None], h)
 
     def macs(self) -> int:
         """All tokens share the one vector."""

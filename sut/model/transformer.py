@@ -15,9 +15,10 @@ from sut.kernels.interface import keep_rows
 from sut.model.block import States
 from sut.model.depth import Unrolling
 from sut.model.dropout import Key, dropout, row_seeds, split
+from sut.model.outputs import Exits, ModelOutput, StackOutput
 from sut.model.pairs import PairEncoder, Sides
 from sut.model.parameters import embedding, linear
-from sut.model.stack import Exits, Stack, StackOutput
+from sut.model.stack import Stack
 from sut.model.step_inputs import sinusoids
 
 Ids = Int[Array, "batch length"]
@@ -33,12 +34,6 @@ class VocabSpec(NamedTuple):
     separator: int | None = None  # Begins the second segment, or the second input of a pair.
     classes: int | None = None  # A classifier answers with one of the first this many ids.
     end: int | None = None  # Closes an answer. Without it, an answer takes one pass.
-
-
-class ModelOutput(NamedTuple):
-    logits: Float[Array, "batch targets choices"]  # A classifier has one target.
-    stacks: dict[str, StackOutput]  # "encoder", "decoder" or both.
-    exits: Exits | None = None  # Each step's logits, for a halting rule that scores every step.
 
 
 class Transformer(nnx.Module):

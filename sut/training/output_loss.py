@@ -13,7 +13,7 @@ from sut.kernels.cross_entropy import summed_scores
 from sut.kernels.interface import merge_axes, split_axis
 from sut.model import PADDING, Transformer
 from sut.model.extra_loss import Mean, Scalar
-from sut.model.stack import Exits
+from sut.model.outputs import Exits
 from sut.training.losses import cross_entropy
 
 LOGIT_BYTES_AT_ONCE = 320_000_000

@@ -14,7 +14,7 @@ from sut.config.files import load_config
 from sut.doctor.checks import CHECKS
 from sut.doctor.comparing import examine
 from sut.inference.search import search
-from sut.kernels import Experts, Pairs, gpu, remat
+from sut.kernels import Experts, Pairs, gpu, loops
 from sut.kernels.gpu import attention
 from sut.kernels.gpu.sorting import sort_pairs, sort_tokens
 from sut.kernels.gpu.tuning import Tuning
@@ -160,10 +160,13 @@ class OnDevice(Reference):
 
     skips_on_device = True
 
+    def repeat(self, loop, carry):
+        return loops.run_every_step(loop, carry)
+
 
 @pytest.mark.slow
 def test_an_unrolled_loop_gives_what_the_loop_with_decisions_gives(monkeypatch):
-    monkeypatch.setattr(remat, "SMALLEST_UNROLLED_STATE", 0)
+    monkeypatch.setattr(loops, "MIN_UNROLLED_STATE", 0)
     model, ids = small_model(layout="classifier", threshold=0.5), random_ids([7, 3], 7)
 
     def run(kernels):

@@ -255,7 +255,9 @@ def looped(kernels, x, layer, table, scale, remat=False):
 
     loop = HaltingLoop(lambda h, live: 1 + jnp.tanh(h[..., 0]))
     assert isinstance(loop.rule, StickBreaking)
-    return loop(step, x, some(*x.shape[:2]), steps=7, threshold=0.9, kernels=kernels, remat=remat)
+    return loop.run(
+        step, x, some(*x.shape[:2]), steps=7, threshold=0.9, kernels=kernels, remat=remat
+    )
 
 
 def loop_inputs(batch, width):

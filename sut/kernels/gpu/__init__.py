@@ -28,6 +28,7 @@ from sut.kernels.interface import (
     split_axis,
     summing,
 )
+from sut.kernels.loops import Loop, run_every_step
 from sut.kernels.reference import Reference
 from sut.kernels.tiled import MAX_SCORES, Tiled, count_keys
 
@@ -47,6 +48,9 @@ class Fused(Live):
 
     def like(self, mask: Bool[Array, "batch length"]) -> Live:
         return type(self)(mask, self.tuning)
+
+    def repeat(self, loop: Loop, carry: PyTree) -> tuple[Any, Any]:
+        return run_every_step(loop, carry)
 
     def run_rows(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
         found = self._by_token(function, inputs, in_place=False)

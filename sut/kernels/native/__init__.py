@@ -11,10 +11,11 @@ from sut.kernels.cross_entropy import score_tokens
 from sut.kernels.derivatives import with_all_derivatives
 from sut.kernels.hashing import Seeds
 from sut.kernels.interface import Attended, Experts, ExpertWeights, Live, Pairs, summing
-from sut.kernels.native import attention, loop, plain_attention
+from sut.kernels.loops import Loop
+from sut.kernels.native import attention, plain_attention
 from sut.kernels.native.linear import Settings, multiply
+from sut.kernels.native.loop import repeat_in_place
 from sut.kernels.native.rows import map_rows
-from sut.kernels.remat import Step
 from sut.kernels.tiled import Tiled
 
 
@@ -23,10 +24,8 @@ class Native(Live):
 
     clears_dead_rows = True
 
-    def repeat_while(
-        self, goes_on: Callable[..., Array], step: Step, carry: PyTree, steps: int, remat: bool
-    ) -> tuple[Any, Any] | None:
-        return loop.repeat_while(goes_on, step, carry, steps, remat)
+    def repeat(self, loop: Loop, carry: PyTree) -> tuple[Any, Any]:
+        return repeat_in_place(loop, carry) or super().repeat(loop, carry)
 
     def run_rows(self, function: Callable[..., Any], *inputs: PyTree) -> Any:
         found = map_rows(self.mask, function, inputs)

@@ -15,19 +15,17 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Jaxpr
 from jax.tree_util import Partial
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, PyTree
 
 from sut.kernels.derivatives import with_all_derivatives
+from sut.kernels.loops import Loop, Number
 from sut.kernels.native.calls import call
 from sut.kernels.native.graph import Graph, Node, flatten
 from sut.kernels.native.schedule import Schedule, base_of, entry, needed_for, with_entry
-from sut.kernels.remat import Step
 from sut.kernels.row_functions import is_real, reals, shapes_of, with_reals
 
-Number = Int[Array, ""]
 
-
-class _Loop(NamedTuple):
+class _Traced(NamedTuple):
     """Each program takes what it closed over, the carry and the step's number."""
 
     goes_on: Jaxpr
@@ -42,28 +40,26 @@ class _Arrays(NamedTuple):
     carry: list[Array]
 
 
-def repeat_while(
-    goes_on: Callable[[PyTree, Number], Bool[Array, ""]],
-    step: Step,
-    carry: PyTree,
-    steps: int,
-    remat: bool,
-) -> tuple[Any, Any] | None:
-    """As `Live.repeat_while`. A step with side effects, such as printing, is left to JAX."""
+def repeat_in_place(loop: Loop, carry: PyTree) -> tuple[Any, Any] | None:
+    """As `Live.repeat`, or None for a step with side effects, such as printing."""
     number = jax.ShapeDtypeStruct((), jnp.int32)
-    condition = jax.make_jaxpr(goes_on)(carry, number)
+    condition = jax.make_jaxpr(lambda *now: loop.live_mask(*now).any())(carry, number)
+
+    def step(carry: PyTree, number: Number) -> tuple[PyTree, PyTree]:
+        return loop.step(carry, number, loop.live_mask(carry, number))
+
     body, results = jax.make_jaxpr(step, return_shape=True)(carry, number)
     before, after = ([(x.shape, x.dtype) for x in jax.tree.leaves(y)] for y in (carry, results[0]))
-    if body.effects or before != after or not steps:
+    if body.effects or before != after or not loop.steps:
         return None
     arrays = _Arrays(condition.consts, body.consts, jax.tree.leaves(carry))
-    loop = _Loop(condition.jaxpr, body.jaxpr, steps, remat)
-    fast, plain = partial(_repeat, loop), partial(_scan, loop)
+    traced = _Traced(condition.jaxpr, body.jaxpr, loop.steps, loop.remat)
+    fast, plain = partial(_repeat, traced), partial(_scan, traced)
     found = with_all_derivatives(fast, plain, jax.tree.map(jnp.asarray, arrays))
     return jax.tree.unflatten(jax.tree.structure(results), found)
 
 
-def _scan(loop: _Loop, arrays: _Arrays) -> list[Array]:
+def _scan(loop: _Traced, arrays: _Arrays) -> list[Array]:
     """`_repeat` in a form that JAX can differentiate in any way."""
     count = len(arrays.carry)
     no_records = [jnp.zeros(x.shape, x.dtype) for x in shapes_of(loop.step.outvars)[count:]]
@@ -82,24 +78,24 @@ def _scan(loop: _Loop, arrays: _Arrays) -> list[Array]:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _repeat(loop: _Loop, arrays: _Arrays) -> list[Array]:
+def _repeat(loop: _Traced, arrays: _Arrays) -> list[Array]:
     """The last carry, and then the records."""
     graph = _graph_of(partial(_step, loop), arrays.weights, arrays.carry, jnp.int32(0))
     return _run_forward(loop, arrays, graph, len(graph.outputs), [])[0]
 
 
-def _step(loop: _Loop, weights: list[Array], carry: list[Array], number: Number) -> list[Array]:
+def _step(loop: _Traced, weights: list[Array], carry: list[Array], number: Number) -> list[Array]:
     return jax.core.eval_jaxpr(loop.step, weights, *carry, number)
 
 
 def _goes_on(
-    loop: _Loop, conditions: list[Array], carry: list[Array], number: Number
+    loop: _Traced, conditions: list[Array], carry: list[Array], number: Number
 ) -> Bool[Array, ""]:
     return jax.core.eval_jaxpr(loop.goes_on, conditions, *carry, number)[0]
 
 
 def _run_forward(
-    loop: _Loop, arrays: _Arrays, graph: Graph, results: int, kept: Sequence[Node]
+    loop: _Traced, arrays: _Arrays, graph: Graph, results: int, kept: Sequence[Node]
 ) -> tuple[list[Array], Number, list[Array]]:
     """The loop's results, the steps that it took, and a stack for each of `kept`."""
     outputs, count = graph.outputs[:results], len(arrays.carry)
@@ -122,7 +118,7 @@ def _run_forward(
     return [*carry, *records], taken, stacks
 
 
-def _forward(loop: _Loop, marked: _Arrays) -> tuple[list[Array], Partial]:
+def _forward(loop: _Traced, marked: _Arrays) -> tuple[list[Array], Partial]:
     wanted = [x.perturbed for x in marked.weights]  # type: ignore[attr-defined]
     _, weights, carry = arrays = jax.tree.map(lambda x: x.value, marked)
     results = shapes_of(loop.step.outvars)
@@ -164,7 +160,7 @@ _repeat.defvjp(_forward, lambda _, pull_back, given: (pull_back(given),), symbol
 
 
 def _both_passes(
-    loop: _Loop,
+    loop: _Traced,
     wanted: list[bool],
     weights: list[Array],
     carry: list[Array],

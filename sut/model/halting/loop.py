@@ -1,7 +1,6 @@
-"""The weight-tied loop with halting, round any step function."""
+"""The weight-tied loop with halting, around any step function."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +10,10 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sut.config import ModelConfig
 from sut.kernels import Kernels, Live, select_kernels
-from sut.kernels.remat import repeat
+from sut.kernels.loops import Loop, Mask, Number
+from sut.model.depth import Unrolling
 from sut.model.halting.rules import Halting, HaltingRule, StickBreaking
+from sut.model.halting.truncation import repeat_truncated
 
 
 class Step(NamedTuple):
@@ -20,7 +21,7 @@ class Step(NamedTuple):
 
     number: Int[Array, ""]  # From 0.
     h: Float[Array, "batch length width"]  # Each token's own state.
-    s: Float[Array, "batch length width"]  # Its output so far, which is what others should see.
+    s: Float[Array, "batch length width"]  # Its output so far, which other tokens attend to.
     live: Live
     changed: Bool[Array, "batch length"]  # Tokens whose `s` is new since the last step began.
 
@@ -28,21 +29,26 @@ class Step(NamedTuple):
 # `(step, carry) -> (new h, new carry, record)`. Only live tokens' `h` is used. As in
 # `jax.lax.scan`, the carry goes to the next step and the records are stacked. Either may be None.
 StepFunction = Callable[[Step, Any], tuple[Float[Array, "batch length width"], Any, Any]]
-_Loop = tuple[Bool[Array, "batch length"], tuple[Halting, PyTree]]  # First, who was live last.
 
 
 class Looped(NamedTuple):
     output: Float[Array, "batch length width"]
     remaining: Float[Array, "steps batch length"]  # At the start of each step; 0 where not live.
-    depth: Int[Array, "batch length"]  # The steps at which each token was live.
+    depth: Int[Array, "batch length"]  # The number of steps that each token took.
     records: PyTree  # Zeros for the steps after the last token halted.
-    s: Float[Array, "batch length width"] | None = None  # What other tokens saw last.
+    s: Float[Array, "batch length width"]  # What other tokens attended to last.
+
+
+class _State(NamedTuple):
+    halting: Halting
+    depth: Int[Array, "batch length"]
+    carry: PyTree
 
 
 class HaltingLoop(nnx.Module):
     """Repeats a step until each token has halted.
 
-    The rule is stick-breaking unless one is given. With neither, every token takes every step.
+    The rule is stick-breaking unless one is given. With no head and no rule, nothing halts.
     """
 
     def __init__(self, head: Any, rule: HaltingRule | None = None) -> None:
@@ -61,6 +67,22 @@ class HaltingLoop(nnx.Module):
         function: StepFunction,
         x: Float[Array, "batch length width"],
         mask: Bool[Array, "batch length"],
+        **options: Any,
+    ) -> Looped:
+        """`run` for any function, even one that would divide by zero if no token were live."""
+
+        def guarded(step: Step, carry: PyTree) -> tuple[Any, Any, Any]:
+            work = jax.jit(lambda: function(step, carry))
+            nothing = jax.tree.map(jnp.zeros_like, work.eval_shape())
+            return jax.lax.cond(step.live.anyone(), work, lambda: (nothing[0], carry, nothing[2]))
+
+        return self.run(guarded, x, mask, **options)
+
+    def run(
+        self,
+        function: StepFunction,
+        x: Float[Array, "batch length width"],
+        mask: Bool[Array, "batch length"],
         *,
         steps: int,
         threshold: Float[Array, ""] | float = 0.999,
@@ -68,60 +90,46 @@ class HaltingLoop(nnx.Module):
         kernels: Kernels | None = None,
         remat: bool = False,
         limits: Int[Array, "*#tokens"] | int | None = None,
-        may_idle: bool = False,
-        unroll: bool = False,
+        unrolling: Unrolling | None = None,
     ) -> Looped:
-        """With `remat`, the backward pass keeps each step's state alone and redoes the rest.
+        """For a function that does its work through `step.live`, which may have no live token.
 
-        `limits` gives tokens fewer steps than `steps`. `may_idle` says that the function can
-        run with no token live, and then records zeros, so that a GPU need not ask the host at each
-        step. If it may also `unroll` the loop, its gradient is faster, and slower to compile.
+        `limits` gives some tokens fewer steps, and `unrolling` gives one update fewer.
+        With `remat`, the backward pass keeps only each step's state, and redoes the rest.
         """
-        compact = kernels or select_kernels()
-        on_device = may_idle and compact(mask).skips_on_device
-        least_remaining = jnp.log1p(-jnp.asarray(threshold, float))
+        live_of = kernels or select_kernels()
+        log_min_remaining = jnp.log1p(-jnp.asarray(threshold, float))
+        max_depth = steps if limits is None else limits
+        if unrolling:
+            max_depth = jnp.minimum(max_depth, unrolling.steps)
 
-        @jax.jit  # So that finding the shape of the records does not trace the step again.
-        def work(
-            number: Array, is_live: Array, was_live: Array, old: Halting, carry: PyTree
-        ) -> tuple[Any, Any]:
-            live = compact(is_live)
-            h, carry, record = function(Step(number, old.h, old.s, live, was_live), carry)
+        def live_mask(state: _State, _: Number) -> Mask:
+            # A token halts once remaining < 1 − threshold. A NaN stays live, so that it shows.
+            has_halted = state.halting.log_remaining < log_min_remaining
+            return mask & ~has_halted & (state.depth < max_depth)
+
+        def take_step(state: _State, number: Number, is_live: Mask) -> tuple[_State, PyTree]:
+            old, live, changed = state.halting, live_of(is_live), mask & (state.depth == number)
+            h, carry, record = function(Step(number, old.h, old.s, live, changed), state.carry)
             logit = self.head and self.head(h, live)
-            return (live.update(self._halt, old, h, logit), carry), record
-
-        def still_live(loop: _Loop, number: Array) -> Bool[Array, "batch length"]:
-            was_live, (halting, _) = loop
-            is_live = was_live & ~(halting.log_remaining < least_remaining)  # A NaN must show.
-            return is_live if limits is None else is_live & (number < limits)
-
-        def take_step(loop: _Loop, number: Array, asks: bool = False) -> tuple[_Loop, Any]:
-            (was_live, state), is_live = loop, still_live(loop, number)
-            remaining = jnp.where(is_live, jnp.exp(state[0].log_remaining), 0)
-            inputs = (number, is_live, was_live, *state)
-            if asks:
-                no_record = jax.tree.map(jnp.zeros_like, jax.eval_shape(work, *inputs)[1])
-                state, record = jax.lax.cond(
-                    compact(is_live).anyone(), lambda: work(*inputs), lambda: (state, no_record)
-                )
-            else:
-                state, record = work(*inputs)
-            return (is_live, state), (remaining, is_live, record)
+            new = live.update(self._apply_rule, old, h, logit)
+            remaining = jnp.where(is_live, jnp.exp(old.log_remaining), 0)
+            return _State(new, state.depth + is_live, carry), (remaining, record)
 
         x = jnp.where(mask[..., None], x, 0)
-        start = (mask, (Halting(x, x, jnp.zeros(mask.shape), self.rule.start(x)), carry))
-        looped = compact(mask).repeat_while(
-            lambda *now: still_live(*now).any(), take_step, start, steps, remat
-        ) or repeat(
-            partial(take_step, asks=not on_device), start, steps, remat, unroll and on_device
-        )
-        (_, (end, _)), (remaining, is_live, records) = looped
-        return Looped(self.rule.output(end), remaining, is_live.sum(0), records, end.s)
+        halting = Halting(x, x, jnp.zeros(mask.shape), self.rule.start(x))
+        start = _State(halting, jnp.zeros(mask.shape, int), carry)
+        loop = Loop(take_step, live_mask, steps, remat)
+        if unrolling and unrolling.truncates(steps):
+            end, (remaining, records) = repeat_truncated(live_of(mask), loop, start, unrolling)
+        else:
+            end, (remaining, records) = live_of(mask).repeat(loop, start)
+        return Looped(self.rule.output(end.halting), remaining, end.depth, records, end.halting.s)
 
-    def _halt(self, old: Halting, h: Float[Array, "rows width"], logit: Any) -> Halting:
+    def _apply_rule(self, old: Halting, h: Float[Array, "rows width"], logit: Any) -> Halting:
         return self.rule.checked("update", self.rule.update(old, h.astype(old.h.dtype), logit), old)
 
 
 def has_weights(config: ModelConfig) -> bool:
-    """Whether halting has any."""
+    """Whether the halting rule or its head has any weights."""
     return bool(jax.tree.leaves(nnx.eval_shape(lambda: HaltingLoop.of(config, nnx.Rngs(0)))))

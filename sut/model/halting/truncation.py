@@ -1,39 +1,41 @@
-"""Truncated backpropagation: a loop whose gradient passes through its last steps alone."""
+"""Truncated backpropagation: the gradient passes through only the last steps of a loop."""
 
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, PyTree
 
-from sut.kernels.interface import select_rows
+from sut.kernels import Live
+from sut.kernels.loops import Loop
 from sut.model.depth import Unrolling
-from sut.model.halting.loop import Looped
 
 
-def truncated(
-    loop: Callable[..., Looped],
-    x: Float[Array, "batch length width"],
-    unrolling: Unrolling,
-    most: int,
-) -> Looped:
-    """As two loops, so that the first has no backward pass. `most` is the largest depth."""
-    steps, last = unrolling
-    assert last is not None
-    skipped = jnp.maximum(steps - last, 0)
-    # With `remat`, it keeps next to nothing for the backward pass that never comes.
-    early = jax.lax.stop_gradient(loop(x, steps=most - last, limits=skipped, remat=True))
-    late = loop(
-        jnp.where(skipped > 0, early.output, x), skipped, steps=last, limits=steps - skipped
+def repeat_truncated(
+    live: Live, loop: Loop, start: PyTree, unrolling: Unrolling
+) -> tuple[Any, Any]:
+    """As `Live.repeat`, but in two loops, so that the first needs no backward pass."""
+    assert unrolling.backprop_steps is not None
+    skipped = jnp.maximum(unrolling.steps - unrolling.backprop_steps, 0)
+    early = Loop(
+        loop.step,
+        lambda carry, number: loop.live_mask(carry, number) & (number < skipped),
+        loop.steps - unrolling.backprop_steps,
+        remat=True,  # It then keeps almost nothing for the backward pass that never comes.
     )
+    late = Loop(
+        lambda carry, number, mask: loop.step(carry, skipped + number, mask),
+        lambda carry, number: loop.live_mask(carry, skipped + number),
+        unrolling.backprop_steps,
+        loop.remat,
+    )
+    middle, early_records = jax.lax.stop_gradient(live.repeat(early, start))
+    # If no step was skipped, the gradient reaches the input.
+    middle = jax.tree.map(lambda x, first: jnp.where(skipped > 0, x, first), middle, start)
+    end, late_records = live.repeat(late, middle)
 
     def in_order(early: Array, late: Array) -> Array:
-        early = select_rows(jnp.arange(len(early)) < skipped, early, jnp.zeros_like(early))
         room = jnp.concatenate([early, jnp.zeros_like(late)])
         return jax.lax.dynamic_update_slice_in_dim(room, late, skipped, axis=0)
 
-    return late._replace(
-        remaining=in_order(early.remaining, late.remaining),
-        depth=early.depth + late.depth,
-        records=jax.tree.map(in_order, early.records, late.records),
-    )
+    return end, jax.tree.map(in_order, early_records, late_records)

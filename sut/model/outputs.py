@@ -1,0 +1,42 @@
+"""What a stack and the whole model return."""
+
+from typing import NamedTuple
+
+from jaxtyping import Array, Bool, Float, Int
+
+from sut.model.router import Usage
+
+StatesByStep = Float[Array, "steps batch length width"]
+
+
+class Choices(NamedTuple):
+    """Zero where a token is not live. A compiled program that does not use them drops them."""
+
+    chosen: Int[Array, "steps batch length k"]
+    gates: Float[Array, "steps batch length k"]
+
+
+class Exits(NamedTuple):
+    """What each token would give if it halted at each step, and how likely that is."""
+
+    outputs: Float[Array, "steps batch length features"]
+    probability: Float[Array, "steps batch length"]
+
+
+class StackOutput(NamedTuple):
+    states: Float[Array, "batch length width"]
+    mask: Bool[Array, "batch length"]
+    remaining: Float[Array, "steps batch length"]
+    depth: Int[Array, "batch length"]  # The prelude and the coda do not count.
+    # By router, with a leading axis for the steps that it served.
+    usage: dict[str, Usage]
+    routing: dict[str, Choices]
+    cost: Float[Array, "batch length"] | None = None  # As the halting rule counts it.
+    hidden_states: StatesByStep | None = None  # `h` after each step. A halted token keeps its last.
+    exits: Exits | None = None  # For a halting rule that scores every step.
+
+
+class ModelOutput(NamedTuple):
+    logits: Float[Array, "batch targets choices"]  # A classifier has one target.
+    stacks: dict[str, StackOutput]  # "encoder", "decoder" or both.
+    exits: Exits | None = None  # Each step's logits, for a halting rule that scores every step.
