@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Int, PyTree
 
 from sut.config import ModelConfig
 from sut.kernels import Kernels
-from sut.kernels.interface import keep_rows
+from sut.kernels.arrays import keep_rows
 from sut.model import Block, HaltingHead, HaltingLoop, Stack, StackOutput, Step
 from sut.model.block import States
 from sut.model.decoding import CachedDecoder, KVCache

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from sut.kernels.arrays import keep_rows
+from sut.kernels.attended import Attended, AttentionOptions, Queries
 from sut.kernels.hashing import Seeds, survives
-from sut.kernels.interface import Attended, keep_rows
 from sut.kernels.relative import spread
 from sut.kernels.spans import Spans, in_blocks, needed_blocks, visible_spans, visiting_order
 
-Queries = Float[Array, "batch length k heads head_dim"]
 Table = Float[Array, "heads head_dim offsets"]
 _Scores = Float[Array, "b n g i k j"]
 _Index = Int[Array, " batch"]
@@ -61,15 +61,11 @@ def attend(
     live: Bool[Array, "batch length"],
     queries: Queries,
     attended: Attended,
-    *,
+    options: AttentionOptions,
     block: int,
-    start: Int[Array, ""] | int,
-    causal: bool,
-    window: int | None,
-    dropout: float,
-    seeds: Seeds | None,
 ) -> Queries:
     """Softmax attention to keys that are not in a cache. Dead tokens get zeros."""
+    start, causal, window, dropout, seeds = options
     attended.check(queries.shape, live.shape)
     batch, length, k, _, head_dim = queries.shape
     positions, kv_heads = attended.keys.shape[1:3]

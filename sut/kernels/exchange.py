@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from sut.kernels.attended import Attended, AttentionOptions, Queries
 from sut.kernels.grouping import sort_into_groups
-from sut.kernels.interface import Attended, Experts, Kernels, Live, Pairs
+from sut.kernels.interface import Experts, Kernels, Live, Pairs
 from sut.kernels.tile_loop import Read
 from sut.kernels.tiled import loop_over_pairs
 
@@ -64,8 +65,13 @@ class Exchange(Live):
     def cross_entropy(self, *arguments: Any) -> Any:
         return self.local.cross_entropy(*arguments)
 
-    def attend(self, queries: Array, attended: Attended, **options: Any) -> Array | None:
-        return self.local.attend(queries, attended, **options)
+    def attend(self, queries: Queries, attended: Attended, options: AttentionOptions) -> Queries:
+        return self.local.attend(queries, attended, options)
+
+    def fuses_attention(
+        self, queries: Queries, attended: Attended, options: AttentionOptions
+    ) -> bool:
+        return self.local.fuses_attention(queries, attended, options)
 
     def map_experts(
         self, experts: Experts, chosen: Int[Array, "batch length k"] | None, pairs: Pairs

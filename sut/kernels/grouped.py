@@ -8,19 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from sut.kernels.grouping import cut_into_tiles, most_tiles, sort_into_groups
-from sut.kernels.hashing import Seeds
-from sut.kernels.interface import (
-    Attended,
-    Experts,
-    ExpertWeights,
-    Live,
-    Pairs,
-    check_pairs,
-    keep_rows,
-    merge_axes,
-    split_axis,
-)
+from sut.kernels.arrays import keep_rows, merge_axes, split_axis
+from sut.kernels.attended import Attended, AttentionOptions, Queries
+from sut.kernels.grouping import sort_into_groups
+from sut.kernels.interface import Experts, ExpertWeights, Live, Pairs, check_pairs
 from sut.kernels.reference import Reference
 from sut.kernels.tiled import MAX_SCORES, Tiled, TileSizes, count_keys
 
@@ -41,14 +32,12 @@ class _Permutation(NamedTuple):
     order: Int[Array, " rows"]
     place: Int[Array, "tokens k"]  # Where each pair stands in `order`.
     live: Bool[Array, " tokens"]
-    used: Bool[Array, " rows"] | None  # Which sorted rows are not padding, if any are.
 
 
 class Grouped(Live):
     """Experts run for live tokens only. Other work is skipped once a batch exceeds one tile."""
 
     clears_dead_rows = True
-    rows_multiple = 1  # Each expert's rows are padded to a multiple of this, by zeros.
 
     def __init__(
         self,
@@ -77,25 +66,21 @@ class Grouped(Live):
         live = Tiled(self.mask, self.sizes) if is_large else self._skipping()
         return live.update_by_sequence(function, state, tokens, sequences)
 
-    def attend(
-        self,
-        queries: Float[Array, "batch length k heads head_dim"],
-        attended: Attended,
-        *,
-        start: Int[Array, ""] | int,
-        causal: bool,
-        window: int | None,
-        dropout: float,
-        seeds: Seeds | None,
-    ) -> Float[Array, "batch length k heads head_dim"] | None:
-        if not self.sizes.takes_blocks(self.mask, attended):
-            return None
-        options: dict[str, Any] = {"start": start, "causal": causal, "window": window}
-        if self.attention and attended.relative is None and seeds is None:
-            block = self.sizes.attention_block
-            return self.attention(self.mask, queries, attended, block=block, **options)
-        tiled = Tiled(self.mask, self.sizes)
-        return tiled.attend(queries, attended, dropout=dropout, seeds=seeds, **options)
+    def attend(self, queries: Queries, attended: Attended, options: AttentionOptions) -> Queries:
+        if self.attention and self._fits_kernel(attended, options):
+            return self.attention(self.mask, queries, attended, options, self.sizes.attention_block)
+        return Tiled(self.mask, self.sizes).attend(queries, attended, options)
+
+    def fuses_attention(
+        self, queries: Queries, attended: Attended, options: AttentionOptions
+    ) -> bool:
+        if self.attention and self._fits_kernel(attended, options):
+            return True
+        return Tiled(self.mask, self.sizes).fuses_attention(queries, attended, options)
+
+    def _fits_kernel(self, attended: Attended, options: AttentionOptions) -> bool:
+        is_plain = attended.relative is None and options.seeds is None
+        return is_plain and self.sizes.takes_blocks(self.mask, attended)
 
     def _skipping(self) -> Live:
         if self.mask.size <= self.sizes.tokens:
@@ -109,7 +94,7 @@ class Grouped(Live):
             return Reference(self.mask).map_experts(experts, chosen, pairs)
         check_pairs(self.mask, chosen, pairs)
         count = len(experts.layers[0].kernel)
-        permutation, sizes = _permutation(self.mask, chosen, count, self.rows_multiple)
+        permutation, sizes = _permutation(self.mask, chosen, count)
         ungated = merge_axes(pairs._replace(gates=None), 2)
         rows = jax.tree.map(lambda x: _sort(x.shape[1], x, permutation), ungated)
         y = _unsort(chosen.shape[2], self._run_sorted(experts, rows, sizes), permutation)
@@ -129,18 +114,12 @@ class Grouped(Live):
 
 
 def _permutation(
-    live: Bool[Array, "batch length"], chosen: Int[Array, "batch length k"], experts: int, tile: int
+    live: Bool[Array, "batch length"], chosen: Int[Array, "batch length k"], experts: int
 ) -> tuple[_Permutation, Int[Array, " experts"]]:
-    """With each expert's rows padded to a multiple of `tile`, and the sizes that they then have."""
+    """And the number of rows of each expert."""
     order, sizes = sort_into_groups(jnp.where(live[..., None], chosen, experts).ravel(), experts)
-    used = None
-    if tile > 1:
-        tiles = cut_into_tiles(sizes, tile, most_tiles(len(order), experts, tile))
-        rank = tiles.start[:, None] + jnp.arange(tile)[None]
-        used, sizes = (rank < tiles.stop[:, None]).ravel(), -(-sizes // tile) * tile
-        order = jnp.where(used, order[jnp.where(used, rank.ravel(), 0)], chosen.size)
-    place = jnp.zeros(chosen.size, int).at[order].set(jnp.arange(len(order)), mode="drop")
-    return _Permutation(order, place.reshape(live.size, -1), live.ravel(), used), sizes
+    place = jnp.zeros(chosen.size, int).at[order].set(jnp.arange(len(order)))
+    return _Permutation(order, place.reshape(live.size, -1), live.ravel()), sizes
 
 
 def ragged_dot(
@@ -163,8 +142,7 @@ def ragged_dot(
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _sort(copies: int, x: Array, permutation: _Permutation) -> Array:
     k = permutation.place.shape[1]
-    rows = merge_axes(x, 2)[permutation.order // (k // copies)]
-    return rows if permutation.used is None else keep_rows(permutation.used, rows)
+    return merge_axes(x, 2)[permutation.order // (k // copies)]
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

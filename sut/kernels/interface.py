@@ -9,6 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
+from sut.kernels import plain_attention
+from sut.kernels.arrays import keep_rows, select_rows
+from sut.kernels.attended import Attended, AttentionOptions, Queries
 from sut.kernels.cross_entropy import summed_scores
 from sut.kernels.hashing import Seeds
 from sut.kernels.loops import Loop, run_while_live
@@ -35,34 +38,6 @@ class Pairs(NamedTuple):
     x: Float[Array, "batch length #k inputs"]
     gates: Float[Array, "batch length k"] | None = None
     keys: Seeds | PRNGKeyArray | None = None  # One for each pair, for the activation.
-
-
-class Attended(NamedTuple):
-    """What the queries of each sequence attend to.
-
-    With fewer heads than the queries, each serves a run of consecutive query heads.
-    """
-
-    keys: Float[Array, "*entries kv_heads head_dim"]  # By sequence and position, or a KV cache.
-    values: Float[Array, "*entries kv_heads head_dim"]
-    mask: Bool[Array, "batch positions"]
-    relative: Float[Array, "heads head_dim offsets"] | None = None
-    entries: Int[Array, "batch positions"] | None = None  # Where the cache has each position.
-    # The key and value at the query's own position, which the cache does not hold yet.
-    newest: tuple[Float[Array, "batch 1 kv_heads head_dim"], ...] | None = None
-    # Geometric attention in place of the softmax: each query's terms for its right and its left.
-    directions: Float[Array, "batch length 2 heads"] | None = None
-    # In self-attention, a token sees only its own document. The numbers never fall along a row.
-    documents: Int[Array, "batch positions"] | None = None
-
-    def check(self, queries: tuple[int, ...], tokens: tuple[int, ...]) -> None:
-        """For kernels, given the shapes of the queries and of the mask of live tokens."""
-        keys = (*self.mask.shape, self.keys.shape[-2], queries[4])
-        if queries[:2] != tokens or len(self.mask) != tokens[0] or queries[3] % keys[2]:
-            raise ValueError(f"queries of {queries} do not fit {tokens} tokens and {keys}")
-        for x in (self.keys, self.values):
-            if x.shape != (keys if self.entries is None else (len(x), *keys[2:])):
-                raise ValueError(f"keys or values of {x.shape} do not fit {keys}")
 
 
 # `(layer, x, gates)`: applies to each row the layer of that row's expert, times its gate if there
@@ -200,22 +175,15 @@ class Live(ABC):
         """
         return summed_scores(smoothing, self.project(x, kernel)[..., :choices], target, self.mask)
 
-    def attend(
-        self,
-        queries: Float[Array, "batch length k heads head_dim"],
-        attended: Attended,
-        *,
-        start: Int[Array, ""] | int,
-        causal: bool,
-        window: int | None,
-        dropout: float,
-        seeds: Seeds | None,
-    ) -> Float[Array, "batch length k heads head_dim"] | None:
-        """Attention as one kernel, or None if the back end has none for this kind or shape.
+    def attend(self, queries: Queries, attended: Attended, options: AttentionOptions) -> Queries:
+        """Scaled dot-product attention. Dead rows of the result may hold anything."""
+        return plain_attention.attend(self.mask, queries, attended, options)
 
-        With a `window`, a query sees only the keys within that many positions of its own.
-        """
-        return None
+    def fuses_attention(
+        self, queries: Queries, attended: Attended, options: AttentionOptions
+    ) -> bool:
+        """Whether `attend` has a kernel for these, and so beats `update_by_sequence`."""
+        return False
 
     def repeat(self, loop: Loop, carry: PyTree) -> tuple[Any, Any]:
         """The last carry, and each step's record. A step with no live token records zeros.
@@ -263,27 +231,3 @@ def plain_linear(
     gate = gate[:, None].astype(x.dtype)
     y = (gate * x) @ kernel
     return y if bias is None else y + gate * bias[None]
-
-
-def select_rows(mask: Bool[Array, "..."], new: PyTree, old: PyTree) -> Any:
-    """`jnp.where` with a mask over the leading axes."""
-    return jax.tree.map(
-        lambda a, b: jnp.where(mask.reshape(mask.shape + (1,) * (a.ndim - mask.ndim)), a, b),
-        new,
-        old,
-    )
-
-
-def keep_rows(mask: Bool[Array, "..."], arrays: PyTree) -> Any:
-    """Zero what the mask leaves out. Unlike a product, this stops a NaN."""
-    return select_rows(mask, arrays, jax.tree.map(jnp.zeros_like, arrays))
-
-
-def merge_axes(arrays: PyTree, count: int) -> Any:
-    """Flatten the first `count` axes into one."""
-    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, count), arrays)
-
-
-def split_axis(arrays: PyTree, shape: tuple[int, ...]) -> Any:
-    """Undo `merge_axes`."""
-    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), arrays)

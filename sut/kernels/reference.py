@@ -8,14 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from sut.kernels.interface import (
-    Experts,
-    ExpertWeights,
-    Live,
-    Pairs,
-    merge_axes,
-    split_axis,
-)
+from sut.kernels.arrays import merge_axes, split_axis
+from sut.kernels.interface import Experts, ExpertWeights, Live, Pairs
 
 
 class Reference(Live):

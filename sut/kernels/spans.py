@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped
 
-from sut.kernels.interface import Attended
+from sut.kernels.attended import Attended
 
 
 class Spans(NamedTuple):

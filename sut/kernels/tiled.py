@@ -9,18 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sut.kernels import blockwise
+from sut.kernels.arrays import merge_axes, split_axis
+from sut.kernels.attended import Attended, AttentionOptions, Queries
 from sut.kernels.grouping import Groups, compact, cut_into_tiles, most_tiles, sort_into_groups
-from sut.kernels.hashing import Seeds
-from sut.kernels.interface import (
-    Attended,
-    Experts,
-    ExpertWeights,
-    Live,
-    Pairs,
-    merge_axes,
-    plain_linear,
-    split_axis,
-)
+from sut.kernels.interface import Experts, ExpertWeights, Live, Pairs, plain_linear
 from sut.kernels.reference import Reference
 from sut.kernels.tile_loop import Mode, Read, tile_loop
 
@@ -92,31 +84,16 @@ class Tiled(Live):
         result = tile_loop(function, plan.turns, reads, write, size, "update")
         return split_axis(result, self.mask.shape)
 
-    def attend(
-        self,
-        queries: Float[Array, "batch length k heads head_dim"],
-        attended: Attended,
-        *,
-        start: Int[Array, ""] | int,
-        causal: bool,
-        window: int | None,
-        dropout: float,
-        seeds: Seeds | None,
-    ) -> Float[Array, "batch length k heads head_dim"] | None:
-        is_narrow = window is not None and window < MIN_WINDOW
-        if is_narrow or not self.sizes.takes_blocks(self.mask, attended):
-            return None
-        return blockwise.attend(
-            self.mask,
-            queries,
-            attended,
-            block=self.sizes.attention_block,
-            start=start,
-            causal=causal,
-            window=window,
-            dropout=dropout,
-            seeds=seeds,
-        )
+    def attend(self, queries: Queries, attended: Attended, options: AttentionOptions) -> Queries:
+        if not self.fuses_attention(queries, attended, options):
+            return super().attend(queries, attended, options)
+        return blockwise.attend(self.mask, queries, attended, options, self.sizes.attention_block)
+
+    def fuses_attention(
+        self, queries: Queries, attended: Attended, options: AttentionOptions
+    ) -> bool:
+        is_narrow = options.window is not None and options.window < MIN_WINDOW
+        return not is_narrow and self.sizes.takes_blocks(self.mask, attended)
 
     def _by_token(self, function: Callable[..., Any], inputs: Sequence[PyTree], mode: Mode) -> Any:
         size = self.mask.size

@@ -15,12 +15,12 @@ from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel im
     SplashAttentionKernel,
 )
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Int, Shaped
 
-from sut.kernels.interface import Attended, keep_rows
+from sut.kernels.arrays import keep_rows
+from sut.kernels.attended import Attended, AttentionOptions, Queries
 from sut.kernels.spans import in_blocks, needed_blocks, visible_spans, visiting_order
 
-Queries = Float[Array, "batch length k heads head_dim"]
 _PADDING = -1  # A segment that no query is in.
 
 
@@ -41,14 +41,12 @@ def attend(
     live: Bool[Array, "batch length"],
     queries: Queries,
     attended: Attended,
-    *,
+    options: AttentionOptions,
     block: int,
-    start: Int[Array, ""] | int,
-    causal: bool,
-    window: int | None,
     interpret: bool = False,
 ) -> Queries:
     """With no relative term and no dropout. `block` is a multiple of 128. Dead tokens get zeros."""
+    start, causal, window = options.start, options.causal, options.window
     attended.check(queries.shape, live.shape)
     batch, length, k, heads, head_dim = queries.shape
     spans = visible_spans(live, attended, start, causal, window)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 from jaxtyping import Array, Bool, Float, Int
 
-from sut.kernels.interface import ExpertWeights, keep_rows
+from sut.kernels.arrays import keep_rows
+from sut.kernels.interface import ExpertWeights
 
 LANES = 128  # Each side of a tile is a multiple of this.
 LARGEST_TILE = 512

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from sut.kernels import Kernels, select_kernels
-from sut.kernels.interface import Attended, merge_axes
+from sut.kernels.arrays import merge_axes
+from sut.kernels.attended import Attended
 from sut.model.attention.key_values import CacheView, KeyValues
 from sut.model.block import Block, States
 from sut.model.halting.loop import Looped

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from sut.kernels.interface import Attended, merge_axes
+from sut.kernels.arrays import merge_axes
+from sut.kernels.attended import Attended
 from sut.model.attention.key_values import CacheView, KeyValues, KeyValueSlice
 from sut.model.attention.patterns import Layer
 

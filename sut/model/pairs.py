@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from sut.config import Config
 from sut.config.part_settings import SiameseSettings
-from sut.kernels.interface import keep_rows, select_rows
+from sut.kernels.arrays import keep_rows, select_rows
 from sut.model.activations import gelu
 from sut.model.outputs import StackOutput
 from sut.model.parameters import linear

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sut.config import ModelConfig
 from sut.kernels import Kernels, Live, select_kernels
-from sut.kernels.interface import keep_rows, select_rows
+from sut.kernels.arrays import keep_rows, select_rows
 from sut.model.attention.key_values import CacheView, KeyValues
 from sut.model.attention.patterns import Layer
 from sut.model.block import Block, States

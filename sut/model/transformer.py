@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sut.config import ModelConfig
 from sut.kernels import Kernels, Live, select_kernels
-from sut.kernels.interface import keep_rows
+from sut.kernels.arrays import keep_rows
 from sut.model.block import States
 from sut.model.depth import Unrolling
 from sut.model.dropout import Key, dropout, row_seeds, split

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from sut.kernels import Kernels
+from sut.kernels.arrays import merge_axes, split_axis
 from sut.kernels.cross_entropy import summed_scores
-from sut.kernels.interface import merge_axes, split_axis
 from sut.model import PADDING, Transformer
 from sut.model.extra_loss import Mean, Scalar
 from sut.model.outputs import Exits

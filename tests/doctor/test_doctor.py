@@ -152,8 +152,11 @@ def test_a_wrong_gradient_matters_only_to_training(accelerator):
 @pytest.mark.slow
 def test_attention_is_checked_on_long_rows_too(accelerator, monkeypatch):
     class WrongOnLongRows(Reference):
-        def attend(self, queries, *_, **__):
-            return queries if queries.shape[1] > 1024 else None
+        def fuses_attention(self, queries, *_):
+            return queries.shape[1] > 1024
+
+        def attend(self, queries, *_):
+            return queries
 
     used = fallback._used
     accelerator(WrongOnLongRows)

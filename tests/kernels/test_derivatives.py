@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from sut.kernels.arrays import keep_rows
+from sut.kernels.attended import Attended, AttentionOptions
 from sut.kernels.derivatives import with_all_derivatives
-from sut.kernels.interface import Attended, keep_rows
-from sut.kernels.native import Native, plain_attention
+from sut.kernels.native import Native
 from sut.kernels.reference import Reference
 from sut.kernels.tiled import Tiled, TileSizes
 from tests.kernels.test_native import built  # noqa: F401
@@ -133,6 +134,8 @@ def test_plain_attention_is_what_the_kernels_compute(kind):
         kernels = partial(Tiled, sizes=TileSizes(attention_block=4, short=1))
         grouped = {"keys": keys[:, :, :1], "values": values[:, :, :1]}
         attended = attended._replace(**grouped, documents=np.tile(np.arange(9) // 4, (3, 1)))
-    fast = jax.jit(lambda *arrays: keep_rows(live, kernels(live).attend(*arrays, **options)))
-    plain = jax.jit(partial(plain_attention.attend, live, **options))
+    options = AttentionOptions(**options)
+    assert kernels(live).fuses_attention(q, attended, options)
+    fast = jax.jit(lambda *arrays: keep_rows(live, kernels(live).attend(*arrays, options)))
+    plain = jax.jit(partial(Reference(live).attend, options=options))
     assert_close(plain(q, attended), fast(q, attended))

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from sut.kernels.interface import Attended, keep_rows
+from sut.kernels.arrays import keep_rows
+from sut.kernels.attended import Attended, AttentionOptions
 from sut.model.dropout import dropout
 from tests.kernels.test_kernels import BACK_ENDS, assert_same
 
@@ -28,8 +29,9 @@ def plain(q, attended, live, causal, window, seeds):
 
 
 def fused(q, attended, live, causal, window, seeds):
-    options = {"start": 0, "causal": causal, "window": window, "dropout": RATE, "seeds": seeds}
-    return BACK_ENDS["gpu"](live).attend(q, attended, **options)
+    kernels, options = BACK_ENDS["gpu"](live), AttentionOptions(0, causal, window, RATE, seeds)
+    assert kernels.fuses_attention(q, attended, options)
+    return kernels.attend(q, attended, options)
 
 
 def both_passes(attend, floats, live, real, documents=None, causal=False, window=None, seeds=None):

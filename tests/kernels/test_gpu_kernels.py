@@ -15,10 +15,10 @@ from sut.doctor.checks import CHECKS
 from sut.doctor.comparing import examine
 from sut.inference.search import search
 from sut.kernels import Experts, Pairs, gpu, loops
+from sut.kernels.attended import Attended
 from sut.kernels.gpu import attention
 from sut.kernels.gpu.sorting import sort_pairs, sort_tokens
 from sut.kernels.gpu.tuning import Tuning
-from sut.kernels.interface import Attended
 from sut.kernels.reference import Reference
 from sut.model import HaltingLoop, VocabSpec
 from sut.model.activations import gelu

@@ -11,22 +11,24 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
 from sut.config import AttentionConfig
 from sut.kernels import blockwise, select_kernels, tiled, tpu_attention
+from sut.kernels.arrays import keep_rows
+from sut.kernels.attended import Attended, AttentionOptions
 from sut.kernels.grouped import ACCELERATOR_TILES, Grouped, ragged_dot
-from sut.kernels.interface import Attended, keep_rows
 from sut.kernels.spans import needed_blocks, visible_spans
-from sut.kernels.tiled import Tiled, TileSizes
+from sut.kernels.tiled import Tiled
 from sut.model import Attention
 from tests.support import randomised
 
 INTERPRET = jax.default_backend() != "tpu"
 KERNELS = {
-    "blockwise": partial(blockwise.attend, block=128, dropout=0, seeds=None),
+    "blockwise": partial(blockwise.attend, block=128),
     "splash": partial(tpu_attention.attend, block=128, interpret=INTERPRET),
 }
 assert_close = partial(np.testing.assert_allclose, atol=2e-4, rtol=1e-4, equal_nan=False)
 
 
-def whole(live, q, attended, *, start, causal, window):
+def whole(live, q, attended, options):
+    start, causal, window = options[:3]
     i, j = start + np.arange(q.shape[1])[:, None], np.arange(attended.mask.shape[1])[None]
     near = ((j <= i) | (not causal)) & (abs(j - i) <= (window or np.inf))
     visible = attended.mask[:, None] & near[None] & live[..., None]
@@ -41,7 +43,8 @@ def whole(live, q, attended, *, start, causal, window):
 def with_gradients(attend, live, mask, documents, **options):
     def run(live, mask, documents, q, keys, values, dy):
         def call(q, keys, values):
-            return attend(live, q, Attended(keys, values, mask, documents=documents), **options)
+            attended = Attended(keys, values, mask, documents=documents)
+            return attend(live, q, attended, AttentionOptions(**options))
 
         y, pull_back = jax.vjp(call, q, keys, values)
         return y, *pull_back(dy)
@@ -151,13 +154,9 @@ def test_the_longest_row_needs_no_array_of_all_its_scores(settings, limit):
 
 def test_short_rows_narrow_windows_and_caches_are_left_to_the_model():
     def serves(length, window=None, **more):
-        def attend(q, keys, mask):
-            options = {"start": 0, "causal": True, "dropout": 0, "seeds": None}
-            attended = Attended(keys, keys, mask, **more)
-            return Tiled(mask, TileSizes()).attend(q, attended, window=window, **options)
-
-        q, keys = random_arrays(1, length, length)[:2]
-        return jax.eval_shape(attend, q, keys, np.ones((1, length), bool)) is not None
+        (q, keys), mask = random_arrays(1, length, length)[:2], np.ones((1, length), bool)
+        options = AttentionOptions(causal=True, window=window)
+        return Tiled(mask).fuses_attention(q, Attended(keys, keys, mask, **more), options)
 
     assert serves(1025, window=128)
     assert not serves(1024)
@@ -175,7 +174,7 @@ def test_the_tpu_back_end_lowers_to_splash_at_the_longest_length(kind, causal, w
     def loss(q, keys, mask, documents):
         live = select_kernels("megablox", Tpu())(mask)
         attended = Attended(keys, keys, mask, documents=documents)
-        y = live.attend(q, attended, start=0, causal=causal, window=window, dropout=0, seeds=None)
+        y = live.attend(q, attended, AttentionOptions(causal=causal, window=window))
         return y.sum(dtype=float)
 
     shapes = [((2, 4, 64), jnp.bfloat16), ((2, 64), jnp.bfloat16), ((), bool), ((), jnp.int32)]

@@ -12,8 +12,9 @@ import optax
 import pytest
 
 from sut.kernels import Experts, ExpertWeights, Pairs
+from sut.kernels.arrays import keep_rows
+from sut.kernels.attended import Attended, AttentionOptions
 from sut.kernels.hashing import survives
-from sut.kernels.interface import Attended, keep_rows
 from sut.kernels.native import Native, library, muon, rows
 from sut.kernels.native.calls import call
 from sut.kernels.native.program import OPS
@@ -158,16 +159,8 @@ def test_attention_matches_the_equations(length, positions, dim, window, causal,
     table = None if window is None else normal(2, dim, 2 * window + 1)
 
     def ours(q, keys, values, table):
-        options = {
-            "start": 0,
-            "causal": causal,
-            "window": None,
-            "dropout": rate,
-            "seeds": seed if rate else None,
-        }
-        return keep_rows(
-            live, Native(live).attend(q, Attended(keys, values, mask, table), **options)
-        )
+        options = AttentionOptions(0, causal, None, rate, seed if rate else None)
+        return keep_rows(live, Native(live).attend(q, Attended(keys, values, mask, table), options))
 
     def expected(*arrays):
         return keep_rows(live, plain_attention(*arrays, mask, 0, causal, rate, seed))
@@ -182,15 +175,9 @@ def test_geometric_attention_matches_the_equations(length, causal, rate):
     mask[1] = False
 
     def ours(q, keys, values, directions):
-        options = {
-            "start": 0,
-            "causal": causal,
-            "window": None,
-            "dropout": rate,
-            "seeds": seed if rate else None,
-        }
+        options = AttentionOptions(0, causal, None, rate, seed if rate else None)
         attended = Attended(keys, values, mask, directions=directions)
-        return keep_rows(live, Native(live).attend(q, attended, **options))
+        return keep_rows(live, Native(live).attend(q, attended, options))
 
     def expected(q, keys, values, directions):
         offset = (np.arange(length)[None] - np.arange(length)[:, None])[None, None, :, None]
@@ -215,9 +202,7 @@ def test_attention_reads_a_cache_in_place(dtype):
 
     def ours(q, newest):
         attended = Attended(*cache, mask, table, entries, tuple(newest))
-        return Native(live).attend(
-            q, attended, start=17, causal=True, window=None, dropout=0, seeds=None
-        )
+        return Native(live).attend(q, attended, AttentionOptions(start=17, causal=True))
 
     def expected(q, newest):
         whole = cache.astype(float)[:, entries].at[:, :, 17:18].set(newest)
@@ -247,9 +232,7 @@ def looped(kernels, x, layer, table, scale, remat=False):
         live, h = now.live, now.live.map(lambda h: jnp.tanh(h * scale[None]), now.h)
         q = live.map_experts(Experts([layer]), chosen, Pairs(h[:, :, None]))[:, :, :, None]
         memory = (now.s[:, :, None], x[:, :, None], np.ones(x.shape[:2], bool))
-        options = {"start": 0, "causal": False, "window": None, "dropout": 0, "seeds": None}
-        y = live.attend(q, Attended(*memory, table), **options)
-        y = plain_attention(q, *memory[:2], table, memory[2], 0, False, 0, None) if y is None else y
+        y = live.attend(q, Attended(*memory, table), AttentionOptions())
         y = live.map_experts(Experts([layer]), chosen, Pairs(y[:, :, :, 0], h[..., :2]))
         return y + h, None, live.map_and_sum(lambda y: ((), jnp.sin(y[:, :3])), y)[1]
 

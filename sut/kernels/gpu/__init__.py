@@ -7,6 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from sut.kernels.arrays import keep_rows, merge_axes, split_axis
+from sut.kernels.attended import Attended, AttentionOptions, Queries
 from sut.kernels.gpu import attention
 from sut.kernels.gpu.activation import trace_activation
 from sut.kernels.gpu.cross_entropy import cross_entropy
@@ -15,19 +17,7 @@ from sut.kernels.gpu.rows import map_rows
 from sut.kernels.gpu.sorting import sort_pairs, sort_tokens
 from sut.kernels.gpu.tuning import Tuning
 from sut.kernels.grouped import ACCELERATOR_TILES
-from sut.kernels.hashing import Seeds
-from sut.kernels.interface import (
-    Attended,
-    Experts,
-    ExpertWeights,
-    Live,
-    Pairs,
-    check_pairs,
-    keep_rows,
-    merge_axes,
-    split_axis,
-    summing,
-)
+from sut.kernels.interface import Experts, ExpertWeights, Live, Pairs, check_pairs, summing
 from sut.kernels.loops import Loop, run_every_step
 from sut.kernels.reference import Reference
 from sut.kernels.tiled import MAX_SCORES, Tiled, count_keys
@@ -90,30 +80,18 @@ class Fused(Live):
         rows = merge_axes((logits, jnp.where(self.mask, target, -1)), 2)
         return cross_entropy(self.tuning, choices, smoothing, *rows)
 
-    def attend(
-        self,
-        queries: Float[Array, "batch length k heads head_dim"],
-        attended: Attended,
-        *,
-        start: Int[Array, ""] | int,
-        causal: bool,
-        window: int | None,
-        dropout: float,
-        seeds: Seeds | None,
-    ) -> Float[Array, "batch length k heads head_dim"] | None:
+    def attend(self, queries: Queries, attended: Attended, options: AttentionOptions) -> Queries:
+        if not attention.fits(self.tuning, queries, attended):
+            return Tiled(self.mask, ACCELERATOR_TILES).attend(queries, attended, options)
+        attended.check(queries.shape, self.mask.shape)
+        return attention.attend(self.tuning, self.live, queries, attended, options)
+
+    def fuses_attention(
+        self, queries: Queries, attended: Attended, options: AttentionOptions
+    ) -> bool:
         if attention.fits(self.tuning, queries, attended):
-            attended.check(queries.shape, self.mask.shape)
-            options = attention.Options(self.tuning, causal, window, dropout)
-            return attention.attend(options, queries, self.live, attended, start, seeds)
-        return Tiled(self.mask, ACCELERATOR_TILES).attend(
-            queries,
-            attended,
-            start=start,
-            causal=causal,
-            window=window,
-            dropout=dropout,
-            seeds=seeds,
-        )
+            return True
+        return Tiled(self.mask, ACCELERATOR_TILES).fuses_attention(queries, attended, options)
 
     def linear(
         self,

@@ -11,16 +11,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from sut.kernels.attended import Attended, AttentionOptions, Queries
 from sut.kernels.gpu import attention_kernels as kernels
 from sut.kernels.gpu.attention_blocks import Inputs, Shape
 from sut.kernels.gpu.launch import launch, precision
 from sut.kernels.gpu.sorting import LiveTokens
 from sut.kernels.gpu.tuning import MIN_PRODUCT_SIDE, Blocks, Tuning, ceil_div, fit
 from sut.kernels.hashing import Seeds
-from sut.kernels.interface import Attended
 
 MAX_OFFSETS, MAX_HEAD_DIM = 128, 128
-Queries = Float[Array, "batch length k heads head_dim"]
 ByPair = Float[Array, "heads pairs"]
 
 
@@ -43,18 +42,18 @@ def fits(tuning: Tuning, queries: Queries, attended: Attended) -> bool:
 
 
 def attend(
-    options: Options,
-    queries: Queries,
+    tuning: Tuning,
     live: LiveTokens,
+    queries: Queries,
     attended: Attended,
-    start: Int[Array, ""] | int,
-    seeds: Seeds | None,
+    options: AttentionOptions,
 ) -> Queries:
     """Dead tokens' rows are left unwritten, in the result and in the gradient of `queries`."""
     if attended.relative is not None and attended.relative.shape[2] == 1:
         attended = attended._replace(relative=None)  # The softmax ignores a term that all keys get.
-    options = options if seeds is not None else options._replace(dropout=0.0)
-    return _attend(options, queries, attended, (live, jnp.full(1, start, jnp.int32), seeds))
+    start, causal, window, dropout, seeds = options
+    static = Options(tuning, causal, window, 0.0 if seeds is None else dropout)
+    return _attend(static, queries, attended, (live, jnp.full(1, start, jnp.int32), seeds))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

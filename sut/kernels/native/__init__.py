@@ -7,12 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from sut.kernels import plain_attention
+from sut.kernels.attended import Attended, AttentionOptions, Queries
 from sut.kernels.cross_entropy import score_tokens
 from sut.kernels.derivatives import with_all_derivatives
-from sut.kernels.hashing import Seeds
-from sut.kernels.interface import Attended, Experts, ExpertWeights, Live, Pairs, summing
+from sut.kernels.interface import Experts, ExpertWeights, Live, Pairs, summing
 from sut.kernels.loops import Loop
-from sut.kernels.native import attention, plain_attention
+from sut.kernels.native import attention
 from sut.kernels.native.linear import Settings, multiply
 from sut.kernels.native.loop import repeat_in_place
 from sut.kernels.native.rows import map_rows
@@ -56,31 +57,29 @@ class Native(Live):
         loss, correct = self.map(partial(score_tokens, smoothing), logits, target)
         return loss.sum(), correct.sum()
 
-    def attend(
-        self,
-        queries: Float[Array, "batch length k heads head_dim"],
-        attended: Attended,
-        *,
-        start: Int[Array, ""] | int,
-        causal: bool,
-        window: int | None,
-        dropout: float,
-        seeds: Seeds | None,
-    ) -> Float[Array, "batch length k heads head_dim"] | None:
-        if not queries.size or not attended.mask.size:
-            return None
-        options: dict[str, Any] = {"causal": causal, "window": window, "dropout": dropout}
-        is_grouped = attended.keys.shape[-2] != queries.shape[3]
-        needs_blocks = window is not None or attended.documents is not None or is_grouped
+    def attend(self, queries: Queries, attended: Attended, options: AttentionOptions) -> Queries:
+        if not self.fuses_attention(queries, attended, options):
+            return super().attend(queries, attended, options)
 
-        def fast(mask: Array, queries: Array, attended: Attended, start: Array, seeds: Any) -> Any:
-            if needs_blocks:
-                return Tiled(mask).attend(queries, attended, start=start, seeds=seeds, **options)
-            return attention.attend(mask, queries, attended, start, causal, dropout, seeds)
+        def blockwise(mask: Array, *arguments: Any) -> Queries:
+            return Tiled(mask).attend(*arguments)
 
-        plain = partial(plain_attention.attend, **options)
-        arrays = (self.mask, queries, attended, jnp.asarray(start, jnp.int32), seeds)
-        return with_all_derivatives(fast, plain, *arrays)
+        def on_arrays(attend: Callable[..., Queries], *arrays: Any) -> Queries:
+            mask, queries, attended, start, seeds = arrays
+            return attend(mask, queries, attended, static._replace(start=start, seeds=seeds))
+
+        static = options._replace(start=0, seeds=None)  # No traced array may be closed over.
+        kernel = attention.attend if attention.fits(queries, attended, options) else blockwise
+        fast, plain = partial(on_arrays, kernel), partial(on_arrays, plain_attention.attend)
+        start = jnp.asarray(options.start, jnp.int32)
+        return with_all_derivatives(fast, plain, self.mask, queries, attended, start, options.seeds)
+
+    def fuses_attention(
+        self, queries: Queries, attended: Attended, options: AttentionOptions
+    ) -> bool:
+        if attention.fits(queries, attended, options):
+            return True
+        return Tiled(self.mask).fuses_attention(queries, attended, options)
 
     def linear(
         self,

@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool
 
-from sut.kernels.hashing import Seeds, threshold
-from sut.kernels.interface import Attended
+from sut.kernels.attended import Attended, AttentionOptions, Queries
+from sut.kernels.hashing import threshold
 from sut.kernels.native.calls import call
-
-Queries = Float[Array, "batch length k heads head_dim"]
 
 
 class _Inputs(NamedTuple):
@@ -32,16 +30,20 @@ class _Inputs(NamedTuple):
     newest_values: Any
 
 
+def fits(queries: Queries, attended: Attended, options: AttentionOptions) -> bool:
+    is_grouped = attended.keys.shape[-2] != queries.shape[3]
+    is_empty = not queries.size or not attended.mask.size
+    return not (is_grouped or is_empty) and options.window is None and attended.documents is None
+
+
 def attend(
     live: Bool[Array, "batch length"],
     queries: Queries,
     attended: Attended,
-    start: Int[Array, ""] | int,
-    causal: bool,
-    dropout: float,
-    seeds: Seeds | None,
+    options: AttentionOptions,
 ) -> Queries:
     """In float32. Dead tokens' rows of the result are left unwritten."""
+    start, causal, _, dropout, seeds = options
     attended.check(queries.shape, live.shape)
     keys, values, mask, relative, entries, newest, directions, _ = attended
     wide = partial(jax.tree.map, lambda x: jnp.asarray(x, jnp.float32))

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from sut.kernels.arrays import keep_rows
 from sut.kernels.derivatives import with_all_derivatives
-from sut.kernels.interface import ExpertWeights, keep_rows
+from sut.kernels.interface import ExpertWeights
 from sut.kernels.native.calls import call
 
 Gates = Float[Array, "batch length k"] | None

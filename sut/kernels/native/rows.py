@@ -15,8 +15,9 @@ from jax.extend.core import Jaxpr
 from jax.tree_util import Partial
 from jaxtyping import Array, Bool, PyTree
 
+from sut.kernels.arrays import select_rows
 from sut.kernels.derivatives import with_all_derivatives
-from sut.kernels.interface import Kernels, select_rows
+from sut.kernels.interface import Kernels
 from sut.kernels.native.calls import call
 from sut.kernels.native.graph import Node
 from sut.kernels.native.lowering import HELD_AS, Lowered, UnsupportedError, has_rows

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, PyTree
 
 from sut.kernels import Live
-from sut.kernels.interface import merge_axes, select_rows
+from sut.kernels.arrays import merge_axes, select_rows
 from sut.model.attention.key_values import KeyValues, KeyValueSlice
 
 SMALLEST_BLOCK = 16

@@ -7,6 +7,8 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from sut.config import Config
+from sut.kernels import Live
+from sut.kernels.attended import Attended, Queries
 from sut.kernels.nearest_match import nearest_match
 from sut.model.attention.positions import Heads, PositionScheme, Scores
 from sut.model.parameters import linear
@@ -49,10 +51,20 @@ class Geometric(PositionScheme):
         logits = alpha * scores + beta * jnp.where(offset >= 0, right, left) + gamma
         return nearest_match(logits, visible & (offset != 0), offset)
 
-    def folded(
+    @property
+    def is_fusable(self) -> bool:
+        return not self.defines("bias") and type(self).weigh is Geometric.weigh
+
+    def for_kernel(
+        self, queries: Queries, attended: Attended, live: Live, features: Array | None
+    ) -> tuple[Queries, Attended]:
+        queries, directions = live.map(self._folded, queries, features)
+        return queries, attended._replace(directions=directions)
+
+    def _folded(
         self, queries: Heads, features: Float[Array, "rows features"]
     ) -> tuple[Heads, Float[Array, "rows 2 heads"]]:
-        """For a fused kernel: `alpha · q`, and `beta · direction + gamma` for each side."""
+        """`alpha · q`, and `beta · direction + gamma` for each side."""
         directions = features.reshape(len(features), 2, self.config.heads)
         beta, gamma = self.beta[...][None, None], self.gamma[...][None, None]
         return queries * self.alpha[...][None, None, :, None], beta * directions + gamma

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from sut.kernels.interface import Attended
+from sut.kernels.attended import Attended
 
 
 class KeyValues(NamedTuple):

@@ -9,6 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sut.config import AttentionConfig, Config
 from sut.config.part_settings import RotarySettings
+from sut.kernels import Live
+from sut.kernels.attended import Attended, Queries
 from sut.model.part import ModelPart
 
 Heads = Float[Array, "rows *k heads head_dim"]
@@ -39,7 +41,7 @@ class PositionScheme(ModelPart):
         return None
 
     def features(self, x: Float[Array, "rows width"]) -> Float[Array, "rows features"] | None:
-        """What `weigh` needs to know of the token that asks."""
+        """What `weigh` needs to know of the query's token."""
         return None
 
     def weigh(
@@ -55,6 +57,17 @@ class PositionScheme(ModelPart):
     def relative_table(self, rngs: nnx.Rngs) -> nnx.Param | None:
         """The weights of the term in `relative.py`, which fused kernels know by themselves."""
         return None
+
+    @property
+    def is_fusable(self) -> bool:
+        """Whether a back end's attention kernel can stand in for `bias` and `weigh`."""
+        return not self.defines("bias") and not self.defines("weigh")
+
+    def for_kernel(
+        self, queries: Queries, attended: Attended, live: Live, features: Array | None
+    ) -> tuple[Queries, Attended]:
+        """What such a kernel must be given to do so."""
+        return queries, attended
 
     def macs_for(self, keys: Any) -> Any:
         """For one query, over all heads, in a sequence of so many keys."""

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from sut.kernels import Live
+from sut.kernels.attended import Attended, AttentionOptions
 from sut.kernels.hashing import Seeds
-from sut.kernels.interface import Attended
 from sut.model.attention import banded
 from sut.model.attention.dot_product import Documents, DotProduct, Features, Position, Queries
-from sut.model.attention.geometric import Geometric
 from sut.model.attention.key_values import CacheView, KeyValues
 from sut.model.attention.relative import within_reach
 
@@ -29,8 +28,13 @@ def attend(
     start: Start,
     features: Features = None,
 ) -> Queries:
-    if (fused := _fused(product, q, memory, live, seeds, start, features)) is not None:
-        return fused
+    """By the back end's own kernel if it has one for this kind of attention, else by sequence."""
+    attended = memory.in_cache if isinstance(memory, CacheView) else Attended(**memory._asdict())
+    if attended is not None and _is_fusable(product):
+        queries, attended, options = _for_kernel(product, q, attended, live, features)
+        options = options._replace(start=start, seeds=seeds)
+        if live.fuses_attention(queries, attended, options):
+            return live.attend(queries, attended, options).astype(q.dtype)
     position, documents = positions_from(start, live), None
     if isinstance(memory, KeyValues) and memory.documents is not None:
         documents = jnp.take_along_axis(memory.documents, position, axis=1)
@@ -41,42 +45,21 @@ def positions_from(start: Start, live: Live) -> Position:
     return jnp.broadcast_to(start + jnp.arange(live.mask.shape[1])[None], live.mask.shape)
 
 
-def _fused(
-    product: DotProduct,
-    q: Queries,
-    memory: Memory,
-    live: Live,
-    seeds: Seeds | None,
-    start: Start,
-    features: Features,
-) -> Queries | None:
-    """The back end's own kernel, if it has one for this kind of attention."""
-    attended = memory.in_cache if isinstance(memory, CacheView) else Attended(**memory._asdict())
-    if attended is None or product.config.normaliser != "softmax":
-        return None
-    positions, dtype = product.positions, q.dtype
-    if type(positions) is Geometric:  # A subclass may weigh keys in another way.
-        q, directions = live.map(positions.folded, q, features)
-        attended = attended._replace(directions=directions)
-    elif positions and any(map(positions.defines, ("bias", "weigh"))):
-        return None
-    if product.pattern not in ("dense", "local"):
-        return None
-    width = product.config.pattern_width
-    window = width if product.pattern == "local" and width < attended.mask.shape[1] - 1 else None
+def _is_fusable(product: DotProduct) -> bool:
+    is_usual = product.config.normaliser == "softmax" and product.pattern in ("dense", "local")
+    return is_usual and (product.positions is None or product.positions.is_fusable)
+
+
+def _for_kernel(
+    product: DotProduct, q: Queries, attended: Attended, live: Live, features: Features
+) -> tuple[Queries, Attended, AttentionOptions]:
+    if product.positions:
+        q, attended = product.positions.for_kernel(q, attended, live, features)
+    positions, width = attended.mask.shape[1], product.config.pattern_width
     if product.relative is not None:
-        table = within_reach(product.relative, attended.mask.shape[1])
-        attended = attended._replace(relative=table)
-    found = live.attend(
-        q,
-        attended,
-        start=start,
-        causal=product.causal,
-        window=window,
-        dropout=product.dropout,
-        seeds=seeds,
-    )
-    return None if found is None else found.astype(dtype)
+        attended = attended._replace(relative=within_reach(product.relative, positions))
+    window = width if product.pattern == "local" and width < positions - 1 else None
+    return q, attended, AttentionOptions(0, product.causal, window, product.dropout)
 
 
 def _by_sequence(

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt
 
 from sut.config import Config
 from sut.config.part_settings import CrossedPairsSettings
-from sut.kernels.interface import merge_axes
+from sut.kernels.arrays import merge_axes
 from sut.model import PADDING, Transformer
 from sut.model.extra_loss import BatchLoss, ForwardPass, Mean
 from sut.model.pairs import Sides

@@ -1,30 +1,25 @@
-"""What the attention kernels compute, in plain JAX, for the derivatives that they lack."""
+"""What every attention kernel computes, in plain JAX."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from sut.kernels.hashing import Seeds, survives
-from sut.kernels.interface import Attended, keep_rows
+from sut.kernels.arrays import keep_rows
+from sut.kernels.attended import Attended, AttentionOptions, Queries
+from sut.kernels.hashing import survives
 from sut.kernels.nearest_match import nearest_match
 from sut.kernels.relative import pick
 from sut.kernels.spans import visible_spans
-
-Queries = Float[Array, "batch length k heads head_dim"]
 
 
 def attend(
     live: Bool[Array, "batch length"],
     queries: Queries,
     attended: Attended,
-    start: Int[Array, ""],
-    seeds: Seeds | None,
-    *,
-    causal: bool,
-    window: int | None,
-    dropout: float,
+    options: AttentionOptions,
 ) -> Queries:
-    """As `Live.attend`, with every score held at once. Dead tokens get zeros."""
+    """It holds every score at once. Dead tokens get zeros."""
+    start, causal, window, dropout, seeds = options
     (_, length, k, heads, head_dim), positions = queries.shape, attended.mask.shape[1]
     place = jnp.arange(positions).reshape(1, 1, 1, 1, positions)
     offset = place - (start + jnp.arange(length)).reshape(1, 1, length, 1, 1)
@@ -54,7 +49,7 @@ def attend(
 
 
 def _out_of_cache(
-    attended: Attended, start: Int[Array, ""]
+    attended: Attended, start: Int[Array, ""] | int
 ) -> list[Float[Array, "batch positions kv_heads head_dim"]]:
     """Each sequence's keys and values."""
     entries = attended.entries
