@@ -7,7 +7,6 @@ from jaxtyping import Array, Float, Int
 
 from sut.config import OptimizerConfig
 from sut.config.registry import Part
-from sut.kernels.native.muon import scale_by_muon
 from sut.model.parameters import Role
 from sut.model.weights import Weights
 
@@ -32,7 +31,6 @@ class Optimizer(Part):
 
     kind = "optimizer"
     needs = ("direction",)
-    native = False  # Whether the weights are all on one CPU, whose own kernels it may use.
 
     def __init__(self, config: OptimizerConfig) -> None:
         self.config, self.settings = config, config.settings_of(type(self))
@@ -57,10 +55,10 @@ class Muon(Adam):
         def last_two_axes(weights: Weights) -> dict[str, optax.contrib.MuonDimensionNumbers]:
             return jax.tree.map(lambda _: optax.contrib.MuonDimensionNumbers(-2, -1), weights)
 
-        beta = self.config.beta1
-        scale = optax.contrib.scale_by_muon(beta=beta, weight_dimension_numbers=last_two_axes)
         muon = optax.chain(
-            scale_by_muon(scale, beta) if self.native else scale,
+            optax.contrib.scale_by_muon(
+                beta=self.config.beta1, weight_dimension_numbers=last_two_axes
+            ),
             optax.stateless_with_tree_map(lambda u, _: u * 0.2 * max(u.shape[-2:]) ** 0.5),
         )
         labels = {name: "muon" if role == "hidden" else "adam" for name, role in roles.items()}
@@ -68,15 +66,13 @@ class Muon(Adam):
 
 
 def make_optimizer(
-    config: OptimizerConfig, updates: int, roles: dict[str, Role], native: bool = False
+    config: OptimizerConfig, updates: int, roles: dict[str, Role]
 ) -> optax.GradientTransformation:
     """Only `name` affects the layout of the state, so a run can resume with other settings."""
     decays = {name: role != "other" for name, role in roles.items()}
-    optimizer = config.part("name")(config)
-    optimizer.native = native
     return optax.chain(
         optax.clip_by_global_norm(config.clip_norm or jnp.inf),
-        optimizer.direction(roles),
+        config.part("name")(config).direction(roles),
         optax.add_decayed_weights(config.weight_decay, decays),
         optax.scale_by_learning_rate(lambda update: learning_rate(config, updates, update)),
     )

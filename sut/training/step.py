@@ -46,11 +46,8 @@ class TrainStep:
         self.config, self.partitioner = config, partitioner or Partitioner(config)
         self.model = abstract_model(config.model, symbols)
         self._applying: jax.stages.Compiled | None = None
-        self._is_native = (
-            self.partitioner.kernels_name == "native" and self.partitioner.mesh.size == 1
-        )
         self.optimizer = make_optimizer(
-            config.optimizer, config.train.updates, roles_of(self.model), self._is_native
+            config.optimizer, config.train.updates, roles_of(self.model)
         )
         self.objective = Objective(config.loss, losses)
         self._draw_depth = config.train.part("depth")(config)
@@ -104,8 +101,8 @@ class TrainStep:
         return self._donating(self.update, state).trace(state, batch, done, signals)
 
     def compile(self, shapes: tuple[tuple[int, ...], ...]) -> Callable[..., Any]:
-        """What `trace` traces. On a CPU, all shapes share one program for the optimiser."""
-        if not self._is_native:
+        """What `trace` traces. On one CPU, all shapes share one program for the optimiser."""
+        if self.partitioner.device.platform != "cpu" or self.partitioner.mesh.size > 1:
             return self.trace(shapes).lower().compile()
         state, batch, done, signals = self._arguments(shapes)
         traced = jax.jit(self.gradients).trace(state.weights, batch, done)

@@ -8,14 +8,13 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 from sut.kernels import Experts, ExpertWeights, Pairs
 from sut.kernels.arrays import keep_rows
 from sut.kernels.attended import Attended, AttentionOptions
 from sut.kernels.hashing import survives
-from sut.kernels.native import Native, library, muon, rows
+from sut.kernels.native import Native, library, rows
 from sut.kernels.native.calls import call
 from sut.kernels.native.program import OPS
 from sut.kernels.reference import Reference
@@ -210,18 +209,6 @@ def test_attention_reads_a_cache_in_place(dtype):
 
     arrays = (normal(4, 1, 3, 2, 8), normal(2, 4, 1, 2, 8))
     assert_close(both_passes(ours, *arrays), both_passes(expected, *arrays))
-
-
-def test_muon_matches_optax():
-    shapes = [(3, 70, 130), (131, 67), (1, 5)]
-    axes = [optax.contrib.MuonDimensionNumbers(-2, -1)] * len(shapes)
-    general = optax.contrib.scale_by_muon(beta=0.9, weight_dimension_numbers=lambda _: axes)
-    gradients = [normal(*shape) for shape in shapes]
-    state = general.init(gradients)._replace(count=jnp.int32(3), mu=[x[::-1] for x in gradients])
-    ours, expected = (
-        jax.jit(x.update)(gradients, state) for x in (muon.scale_by_muon(general, 0.9), general)
-    )
-    assert_close(ours, expected, 1e-4)
 
 
 def looped(kernels, x, layer, table, scale, remat=False):

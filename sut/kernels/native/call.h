@@ -62,6 +62,5 @@ void LinearGradient(const Call& call);
 void Attention(const Call& call);
 void AttentionGradient(const Call& call);
 void Rows(const Call& call);
-void Orthogonalise(const Call& call);
 
 }  // namespace sut

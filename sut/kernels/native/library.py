@@ -28,7 +28,6 @@ _KERNELS = (
     "attention_gradient",
     "rows",
     "allocate",
-    "orthogonalise",
 )
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fPIC", "-pthread")

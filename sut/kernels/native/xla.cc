@@ -112,7 +112,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sut_linear_gradient, Handler{LinearGradient}, Bind
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sut_attention, Handler{Attention}, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sut_attention_gradient, Handler{AttentionGradient}, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sut_allocate, Handler{Allocate}, Binding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(sut_orthogonalise, Handler{Orthogonalise}, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sut_rows, Handler{Rows}, Binding());
 
 }  // namespace sut
