@@ -52,7 +52,7 @@ BUILT_IN = {
     "gate": {"none": "sut.model.gates:Gate", "copy-gate": "sut.model.gates:CopyGate"},
     "pair encoder": {"joint": "sut.model.pairs:PairEncoder", "siamese": "sut.model.pairs:Siamese"},
     "depth sampler": {
-        "fixed": "sut.model.depth:DepthSampler",
+        "fixed": "sut.model.depth:FixedDepth",
         "uniform": "sut.model.depth:UniformDepth",
         "poisson": "sut.model.depth:PoissonDepth",
     },

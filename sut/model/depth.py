@@ -25,7 +25,7 @@ class Unrolling(NamedTuple):
 
 
 class DepthSampler(Part):
-    """As it stands, every update takes `model.steps`. A subclass gives `draw`."""
+    """Draws the depth of each update. A subclass gives `draw`."""
 
     kind = "depth sampler"
     needs = ("draw",)
@@ -38,7 +38,7 @@ class DepthSampler(Part):
 
     @classmethod
     def check(cls, config: Config) -> None:
-        if cls is not DepthSampler and not config.model.tied:
+        if not config.model.tied:
             raise ValueError(
                 f"train.depth={config.train.depth} needs a loop, and an untied model has none. "
                 "Set it to fixed"
@@ -49,12 +49,19 @@ class DepthSampler(Part):
         return jnp.asarray(self.config.model.steps)
 
     def __call__(self, key: PRNGKeyArray) -> Unrolling | None:
-        backprop_steps = self.config.train.backprop_steps
-        if type(self) is DepthSampler and backprop_steps is None:
-            return None
-        return Unrolling(
-            self.draw(key).astype(int).clip(1, self.config.model.steps), backprop_steps
-        )
+        steps = self.draw(key).astype(int).clip(1, self.config.model.steps)
+        return Unrolling(steps, self.config.train.backprop_steps)
+
+
+class FixedDepth(DepthSampler):
+    """Every update takes `model.steps`."""
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        """It suits an untied model too."""
+
+    def __call__(self, key: PRNGKeyArray) -> Unrolling | None:
+        return super().__call__(key) if self.config.train.backprop_steps else None
 
 
 class UniformDepth(DepthSampler):
