@@ -21,7 +21,7 @@ from sut.inference import sweep as sweeping
 from sut.inference.sampling import Seeds
 from sut.inference.splits import read_references
 from sut.inference.trained import TrainedModel
-from sut.kernels import FALLBACK
+from sut.kernels import stand_in_for
 from sut.parallel import hosts
 from sut.storage.export_folder import ExportFolder
 from sut.storage.inputs import Inputs
@@ -209,7 +209,7 @@ def doctor(arguments: Namespace) -> None:
     else:
         tables.print_diagnosis(found)
     if not found["passed"]:
-        advice = "reference" if found["kernels"] == FALLBACK else FALLBACK
+        advice = stand_in_for(found["kernels"])
         raise CheckFailedError(
             f"the {found['kernels']} kernels fail on this device. Set model.kernels={advice}."
         )

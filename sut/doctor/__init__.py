@@ -10,7 +10,7 @@ from sut import __version__
 from sut.config import ModelConfig
 from sut.doctor.comparing import examine
 from sut.doctor.fallback import on_accelerator
-from sut.kernels import resolve_kernels, select_kernels
+from sut.kernels import EXTRA_PACKAGES, resolve_kernels, select_kernels
 
 PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 
@@ -20,7 +20,7 @@ def diagnose(config: ModelConfig) -> dict[str, Any]:
     kernels = resolve_kernels(config.kernels, jax.local_devices()[0])
     config = config.model_copy(update={"dropout": config.dropout or 0.1})
     findings = examine(config, select_kernels(kernels))
-    packages = PACKAGES + ("triton", "jax-triton") * (kernels == "gpu")
+    packages = PACKAGES + EXTRA_PACKAGES.get(kernels, ())
     versions = {"sut": __version__, "python": platform.python_version()}
     return {
         "versions": versions | {package: version(package) for package in packages},

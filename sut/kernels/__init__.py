@@ -23,9 +23,10 @@ __all__ = [
 ]
 
 FASTEST = {"cpu": "native", "gpu": "gpu", "tpu": "megablox"}  # By platform. Each is sparse.
-FALLBACK = "tiled"
-PLAIN_XLA = (FALLBACK, "reference")  # These have no kernels of their own, and run anywhere.
+FALLBACK, REFERENCE = "tiled", "reference"
+PLAIN_XLA = (FALLBACK, REFERENCE)  # These have no kernels of their own, and run anywhere.
 NAMES = (*FASTEST.values(), *PLAIN_XLA)
+EXTRA_PACKAGES = {"gpu": ("triton", "jax-triton")}  # By back end.
 failed: set[str] = set()  # Back ends that did not work on this machine. `FALLBACK` stands in.
 
 
@@ -65,6 +66,18 @@ def select_kernels(name: str = "auto", device: jax.Device | None = None) -> Kern
                 attention=partial(tpu_attention.attend, interpret=on_cpu),
             )
     return Reference
+
+
+def stand_in_for(name: str) -> str:
+    """The back end to try when this one gives wrong numbers."""
+    return REFERENCE if name == FALLBACK else FALLBACK
+
+
+def why_not_fastest(name: str, device: jax.Device) -> str | None:
+    """What to tell a user who is left with the fallback."""
+    fastest = FASTEST.get(device.platform, FALLBACK)
+    problem = why_unavailable(fastest, device) if name == FALLBACK else None
+    return problem and f"the faster {fastest} ones are unavailable, because {problem}"
 
 
 def why_unavailable(name: str, device: jax.Device) -> str | None:

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree, Shaped
 
 from sut.config import Config
-from sut.kernels import FALLBACK, FASTEST, Kernels, resolve_kernels, select_kernels, why_unavailable
+from sut.kernels import Kernels, resolve_kernels, select_kernels, why_not_fastest
 from sut.kernels.exchange import Exchange
 from sut.model import VocabSpec
 from sut.model.parameters import Axes
@@ -50,9 +50,8 @@ class Partitioner:
         text = f"{self.kernels_name} kernels on {self.mesh.size} × {self.device.device_kind}"
         axes = ", ".join(f"{name} {size}" for name, size in self.mesh.shape.items())
         text += f" ({axes})" * (self.mesh.size > 1)
-        fastest = FASTEST.get(self.device.platform, FALLBACK)
-        if self.kernels_name == FALLBACK and (problem := why_unavailable(fastest, self.device)):
-            text += f"; the faster {fastest} ones are unavailable, because {problem}"
+        if reason := why_not_fastest(self.kernels_name, self.device):
+            text += f"; {reason}"
         return text
 
     def specs(self, state: PyTree) -> Any:

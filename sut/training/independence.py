@@ -18,6 +18,7 @@ from sut.config import Config, ModelConfig, Section
 from sut.config.choices import Choice
 from sut.config.own_parts import own_parts
 from sut.errors import UserError
+from sut.kernels import REFERENCE
 from sut.model.pairs import PairEncoder
 from sut.model.stack import Stack
 from sut.model.weights import weights_of, with_weights
@@ -126,7 +127,7 @@ def _small(config: ModelConfig, keeps_hidden: bool) -> ModelConfig:
     """Sizes that a part may depend on stay. With two experts chosen, the gates show the logits."""
     changes: dict[str, Any] = {"steps": min(config.steps, 3 if config.tied else 1), "group": 1}
     changes |= {"prelude": 0, "coda": 0, "log_steps": False, "remat": False}
-    changes |= {"kernels": "reference", "dtype": "float32", "attention.pattern": "dense"}
+    changes |= {"kernels": REFERENCE, "dtype": "float32", "attention.pattern": "dense"}
     changes |= {} if keeps_hidden else {"feed_forward.hidden": 16}
     for name in ("attention", "feed_forward"):
         layer = getattr(config, name)
