@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 SHORTEST_SAMPLE_SECONDS = 0.02
-FEWEST_ROUNDS = 3
+MIN_ROUNDS = 3
 Times = dict[str, dict[str, float]]
 
 
@@ -30,7 +30,7 @@ class Timer:
     """Compiles each function once for each shape of its arguments."""
 
     def __init__(self, repeats: int) -> None:
-        self.repeats, self.fewest = repeats, min(repeats, FEWEST_ROUNDS)
+        self.repeats, self.fewest = repeats, min(repeats, MIN_ROUNDS)
         self.times: Times = {}  # Of every case so far.
         self._samples: dict[str, list[float]] = {}
         self._programs: dict[Any, Compiled] = {}

@@ -23,7 +23,7 @@ SHAPE = (6, 80)  # An even number of sequences, long enough for attention's larg
 LIVE_SHARES = (1, 0.5, 0)
 # Relative errors. Even in float32, accelerators multiply with only 8 to 11 bits.
 EXACT, ROUNDED = 1e-3, 5e-2
-FEWEST_ROUTED_ALIKE = 0.25
+MIN_ROUTED_ALIKE = 0.25
 
 
 class Finding(NamedTuple):
@@ -81,7 +81,7 @@ def _compare(
         live = rng.random(shape) < share
         found, expected = jax.device_get((ours(live), reference(live)))
         alike = live if found.chosen is None else live & (found.chosen == expected.chosen).all(-1)
-        if alike.sum() < FEWEST_ROUTED_ALIKE * live.sum():
+        if alike.sum() < MIN_ROUTED_ALIKE * live.sum():
             return Finding(name, None, None, "its router chooses other experts")
         if (alike != live).any():  # Rounding rerouted these, and halting them changes no other.
             found, expected = jax.device_get((ours(alike), reference(alike)))

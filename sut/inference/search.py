@@ -12,7 +12,7 @@ from sut.inference.sampling import sample
 from sut.kernels import Kernels, Live, select_kernels
 from sut.model import PADDING, Transformer
 from sut.model.decoding import CachedDecoder, KVCache
-from sut.model.weights import narrowed
+from sut.model.weights import cast_hidden_matrices
 
 TOKENS_PER_DECISION = 8  # On a GPU, the host must wait for each decision to go on.
 
@@ -83,7 +83,7 @@ def search(
     limit = jnp.minimum(answer_limits(model.config, config, lengths), positions)
     kernels = kernels or select_kernels(model.config.kernels)
     on_device = kernels(source != PADDING).skips_on_device
-    model = narrowed(model) if on_device else model
+    model = cast_hidden_matrices(model) if on_device else model
     if "encoder" in model.config.stacks:
         encoded = model.encode(source, threshold=threshold, kernels=kernels)
         decoder = CachedDecoder(model.decoder, encoded, beam, kernels)

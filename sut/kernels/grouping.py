@@ -39,7 +39,7 @@ def compact(wanted: Bool[Array, " items"]) -> Groups:
     return Groups(jnp.zeros_like(items).at[place].set(items, mode="drop"), counts[-1:])
 
 
-def most_tiles(items: int, groups: int, rows: int) -> int:
+def max_tiles(items: int, groups: int, rows: int) -> int:
     """How many tiles the worst grouping needs: each group can leave one nearly empty."""
     return (items + min(groups, items) * (rows - 1)) // rows
 

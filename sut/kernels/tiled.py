@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from sut.kernels import blockwise
 from sut.kernels.arrays import merge_axes, split_axis
 from sut.kernels.attended import Attended, AttentionOptions, Queries
-from sut.kernels.grouping import Groups, compact, cut_into_tiles, most_tiles, sort_into_groups
+from sut.kernels.grouping import Groups, compact, cut_into_tiles, max_tiles, sort_into_groups
 from sut.kernels.interface import Experts, ExpertWeights, Live, Pairs, plain_linear
 from sut.kernels.reference import Reference
 from sut.kernels.tile_loop import Mode, Read, tile_loop
@@ -160,7 +160,7 @@ def _expert_tile(rows_per_expert: int, limit: int) -> int:
 def _schedule(groups: Groups, rows: int, together: int | None = None) -> _Schedule:
     """Which items each turn takes: one tile, or `together` of them along an axis of their own."""
     per_turn = together or 1
-    turns = -(-most_tiles(len(groups.order), len(groups.sizes), rows) // per_turn)
+    turns = -(-max_tiles(len(groups.order), len(groups.sizes), rows) // per_turn)
     tiles = cut_into_tiles(groups.sizes, rows, turns * per_turn)
     place = tiles.start[:, None] + jnp.arange(rows)[None]
     used = place < tiles.stop[:, None]

@@ -45,7 +45,7 @@ def with_weights(module: ModuleT, weights: Weights) -> ModuleT:
     return nnx.merge(graph, nnx.from_flat_state(leaves))
 
 
-def narrowed(model: Transformer) -> Transformer:
+def cast_hidden_matrices(model: Transformer) -> Transformer:
     """With each hidden matrix already in the type of its products. XLA would cast at each use."""
     weights = weights_of(model)
     for name, role in roles_of(model).items():

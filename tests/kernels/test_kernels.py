@@ -13,7 +13,7 @@ from sut.kernels import Experts, ExpertWeights, Pairs, resolve_kernels, select_k
 from sut.kernels.gpu import Fused
 from sut.kernels.gpu.tuning import Blocks, Tuning, tuning_for
 from sut.kernels.grouped import Grouped, ragged_dot
-from sut.kernels.grouping import cut_into_tiles, most_tiles, sort_into_groups
+from sut.kernels.grouping import cut_into_tiles, max_tiles, sort_into_groups
 from sut.kernels.reference import Reference
 from sut.kernels.tiled import Tiled, TileSizes
 
@@ -176,7 +176,7 @@ def test_tiles_cover_each_item_of_each_group_once(group):
     group = np.array(group, np.int32)
     order, sizes = jax.jit(sort_into_groups, static_argnums=1)(group, 4)
     tiles = jax.device_get(
-        jax.jit(cut_into_tiles, static_argnums=(1, 2))(sizes, 3, most_tiles(20, 4, 3))
+        jax.jit(cut_into_tiles, static_argnums=(1, 2))(sizes, 3, max_tiles(20, 4, 3))
     )
     covered = [(g, i) for g, a, b in zip(*tiles[1:], strict=True) for i in np.asarray(order)[a:b]]
     assert covered == sorted((g, i) for i, g in enumerate(group) if g < 4)

@@ -12,8 +12,8 @@ from jaxtyping import Array, Int
 from sut.kernels.native.graph import Operation
 
 PREFIX = "sut_"
-_MOST_AXES = 5
-_LAYOUT = 2 + _MOST_AXES  # For each array: its mode, its rank and its shape.
+_MAX_AXES = 5
+_LAYOUT = 2 + _MAX_AXES  # For each array: its mode, its rank and its shape.
 _ABSENT = np.zeros(0, np.float32)
 
 
@@ -60,7 +60,7 @@ class Call(NamedTuple):
         results = [overwritten.get(i, x) for i, x in enumerate(shapes[len(inputs) :])]
         layout = np.zeros((len(shapes), _LAYOUT), np.int64)
         for row, mode, x in zip(layout, self.modes, shapes, strict=True):
-            shape = x.shape if len(x.shape) <= _MOST_AXES else (math.prod(x.shape),)
+            shape = x.shape if len(x.shape) <= _MAX_AXES else (math.prod(x.shape),)
             row[: 2 + len(shape)] = mode, len(shape), *shape
         run = jax.ffi.ffi_call(
             PREFIX + self.kernel,

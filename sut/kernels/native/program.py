@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Int32
 
 LINE, CONSTANT_FLOATS = 16, 64
-NUMBERS_IN_A_BLOCK, MOST_ROWS = 1536, 48  # So that a few values fit in the first-level cache.
+NUMBERS_IN_A_BLOCK, MAX_ROWS = 1536, 48  # So that a few values fit in the first-level cache.
 ZEROS, ANYTHING = -1, -2  # What a result has at dead rows, if not an input's rows.
 
 # Operands are a, b and c, and the sizes within one row are n, m and l:
@@ -144,7 +144,7 @@ def _needed(instructions: Sequence[Instruction]) -> list[int]:
 
 def _block_rows(widest: int, multiplies: bool) -> int:
     """Products work on six rows at a time."""
-    rows = min(MOST_ROWS, max(1, NUMBERS_IN_A_BLOCK // max(widest, 1)))
+    rows = min(MAX_ROWS, max(1, NUMBERS_IN_A_BLOCK // max(widest, 1)))
     return max(12, rows - rows % 6) if multiplies else rows
 
 
