@@ -83,10 +83,10 @@ def attend(
     plan = _Plan(*jnp.divmod(pair, needed.shape[2]), is_real)
     cut = partial(in_blocks, size=query_block)
     spans = Spans(cut(spans.first), cut(spans.last, fill=-1))
-    asking = _Queries(cut(q), cut(start + order), spans, jax.tree.map(cut, seeds))
+    query_blocks = _Queries(cut(q), cut(start + order), spans, jax.tree.map(cut, seeds))
     keys, values = keep_rows(attended.mask, attended[:2])
-    offered = _Keys(*(in_blocks(x, key_block) for x in (keys, values, attended.mask)))
-    y = _attend(_Settings(dropout, positions), plan, asking, offered, attended.relative)
+    key_blocks = _Keys(*(in_blocks(x, key_block) for x in (keys, values, attended.mask)))
+    y = _attend(_Settings(dropout, positions), plan, query_blocks, key_blocks, attended.relative)
     return _permute(y.reshape(batch, -1, *queries.shape[2:])[:, :length], back, order)
 
 

@@ -116,7 +116,7 @@ class Grouped(Live):
 def _permutation(
     live: Bool[Array, "batch length"], chosen: Int[Array, "batch length k"], experts: int
 ) -> tuple[_Permutation, Int[Array, " experts"]]:
-    """And the number of rows of each expert."""
+    """The order that sorts pairs by expert, and the number of pairs of each expert."""
     order, sizes = sort_into_groups(jnp.where(live[..., None], chosen, experts).ravel(), experts)
     place = jnp.zeros(chosen.size, int).at[order].set(jnp.arange(len(order)))
     return _Permutation(order, place.reshape(live.size, -1), live.ravel()), sizes

@@ -16,7 +16,7 @@ from sut.kernels.interface import Experts, ExpertWeights, Live, Pairs, plain_lin
 from sut.kernels.reference import Reference
 from sut.kernels.tile_loop import Mode, Read, tile_loop
 
-MAX_SCORES = 2**25  # The most pairs of a query and a key that the plain route holds at once.
+MAX_SCORES = 2**25  # The maximum number of attention scores that the plain route holds at once.
 MIN_WINDOW = 128  # A narrower one leaves blocks mostly empty, and the model's bands do better.
 
 
@@ -72,8 +72,8 @@ class Tiled(Live):
         # Each tile fetches its sequence's keys, so it gets more rows where those are many.
         keys = count_keys(sequences)
         at_once = min(self.sizes.attention, max(1, MAX_SCORES // max(keys, 1)))
-        most = max(self.sizes.sequence, min(length // 32, at_once))
-        rows = min(length, 2 * most) if keys >= 4 * length else min(most, -(-length // 4))
+        max_rows = max(self.sizes.sequence, min(length // 32, at_once))
+        rows = min(length, 2 * max_rows) if keys >= 4 * length else min(max_rows, -(-length // 4))
         together = max(at_once // max(rows, 4), 1)
         together = min(together, batch * -(-length // rows))
         # Compaction keeps tokens in order, so they are already grouped by sequence.
@@ -125,7 +125,7 @@ class Tiled(Live):
 
 
 def count_keys(sequences: PyTree) -> int:
-    """How many each sequence offers, in what `update_by_sequence` is given."""
+    """The number of keys for each sequence, in what `update_by_sequence` is given."""
     return max((x.shape[1] for x in jax.tree.leaves(sequences) if x.ndim > 1), default=0)
 
 

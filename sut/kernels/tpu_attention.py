@@ -61,14 +61,14 @@ def attend(
         block_kv_dq=block,
     )
     position = start + jnp.arange(needed.shape[1] * block)
-    # The most blocks that a window lets one block meet, however `start` shifts them.
-    most = None if window is None else -(-window * (1 if causal else 2) // block) + 2
+    # The maximum number of blocks that a window lets one block meet, however `start` shifts them.
+    max_blocks = None if window is None else -(-window * (1 if causal else 2) // block) + 2
 
     def whole_blocks(x: Shaped[Array, "batch length *rest"], fill: int = 0) -> Array:
         return in_blocks(x, block, fill).reshape(batch, -1, *x.shape[2:])
 
     def table(needed: Bool[Array, "lists blocks"], transposed: bool) -> MaskInfo:
-        order, is_real = (x[None, :, :most].astype(int) for x in visiting_order(needed))
+        order, is_real = (x[None, :, :max_blocks].astype(int) for x in visiting_order(needed))
         if transposed:
             order, is_real = order.mT, is_real.mT
         return MaskInfo(order, None, is_real, None, position if band else None)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The paper, one idea to a file. These are plain Flax NNX modules that need nothing else here."""
+"""The model as plain Flax NNX modules, one idea to a file. Start at `transformer.py`."""
 
 from sut.model.attention.key_values import KeyValues
 from sut.model.attention.layer import Attention

@@ -46,7 +46,7 @@ class Residual(nnx.Module):
     def gated(
         self, sublayer: Sublayer, h: States, live: Live, key: Key, *, gate: Gate, old: States
     ) -> tuple[States, Routing]:
-        """Mixed with the block's input. After a norm, the gate takes the place of the sum."""
+        """With a gate that mixes in `old`. Under post-norm, the gate replaces the residual sum."""
         (sublayer_key, dropout_key), x = split(key, 2), self.enter(h, live)
         change, routing = sublayer(x, live=live, key=sublayer_key)
         seeds = row_seeds(dropout_key, self.dropout, h.shape[:2])
@@ -59,7 +59,7 @@ class Residual(nnx.Module):
         return h if self.pre_norm else self._normed(h)
 
     def _sublayer_input(self, h: Rows) -> Rows:
-        """In the type of the products that read it, which spares a pass over memory."""
+        """Normed and cast in one function, which saves a pass over memory."""
         return self._normed(h).astype(self.dtype)
 
     def _normed(self, h: Rows) -> Rows:
@@ -114,7 +114,9 @@ class Block(nnx.Module):
         }
         if self.cross_attention is not None:
             if source is None:
-                raise ValueError("a block with cross-attention needs the memory of its source")
+                raise ValueError(
+                    "a block with cross-attention needs the keys and values of its source"
+                )
             sublayers["cross_attention"] = partial(self.cross_attention, memory=source)
         sublayers["feed_forward"] = self.feed_forward
 

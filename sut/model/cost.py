@@ -25,7 +25,7 @@ _WideDepths = Real[np.ndarray | Array, "batch *beam length"]
 
 
 class _Parts(NamedTuple):
-    """What the parts say that one token costs them."""
+    """The MACs for one token that each replaceable part reports."""
 
     attention_router: int
     feed_forward_router: int
@@ -136,7 +136,7 @@ def components(
 
 @lru_cache(maxsize=32)
 def _parts(config: ModelConfig, _generation: int) -> _Parts:
-    """A part that is registered anew makes a new generation."""
+    """`generation` is a cache key, which changes whenever a part is registered."""
 
     def build() -> tuple[Block, HaltingLoop, Injection | None, PairEncoder | None]:
         rngs = nnx.Rngs(0)
@@ -163,7 +163,7 @@ def _parts(config: ModelConfig, _generation: int) -> _Parts:
 
 
 def _lengths(depth: _WideDepths) -> Any:
-    """The positions that a row reached, in any place of its beam."""
+    """The length of each sequence's longest hypothesis."""
     reached = (depth > 0).any(1) if depth.ndim == 3 else depth > 0
     return reached.sum(1, dtype=depth.dtype)
 

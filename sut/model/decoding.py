@@ -28,9 +28,9 @@ class Extended(NamedTuple):
 
 
 class CachedDecoder:
-    """Gives what the stack gives on the whole target.
+    """Decodes incrementally, with the same results as the stack on the whole target.
 
-    Each source has `copies` rows in a row. With no source, there are `copies` rows in all.
+    Each source has `copies` consecutive hypotheses. With no source, there are `copies` in all.
     """
 
     def __init__(
@@ -45,8 +45,8 @@ class CachedDecoder:
         self.rows = jnp.arange(copies * (len(source.mask) if source else 1))
 
         self.sources = {
-            place: memory and _shared(memory, self.rows // copies)
-            for place, memory in stack.project_source_kv(source, self.kernels).items()
+            name: kv and _shared(kv, self.rows // copies)
+            for name, kv in stack.project_source_kv(source, self.kernels).items()
         }
 
     def empty_cache(self, positions: int) -> KVCache:
@@ -69,7 +69,7 @@ class CachedDecoder:
         states, looped, records = self.stack.forward(x, context)
         new = jax.tree.map(lambda x: x[:, :, 0], self._by_layer(looped, records, context))
         writer = self.rows
-        if self._has_prompts:  # A row that waits for shorter prompts to catch up keeps its own.
+        if self._has_prompts:  # A sequence still inside its prompt keeps its prefilled entry.
             is_live = mask[None, :, :, None]
             new = jax.tree.map(
                 lambda x, old: jnp.where(is_live, x, old[position]), new, cache.entries
@@ -86,7 +86,7 @@ class CachedDecoder:
         positions: int,
         threshold: Float[Array, ""] | float,
     ) -> tuple[KVCache, Int[Array, "batch length"]]:
-        """A lone decoder's cache after these prompts, read in one pass, and their depths."""
+        """For a decoder-only model: the cache and the depths after one pass over the prompts."""
         batch, length = mask.shape
         context = self._context(mask, threshold, step_limits(self.stack.config, mask, causal=True))
         _, looped, records = self.stack.forward(x, context)
@@ -126,7 +126,7 @@ class CachedDecoder:
 
 
 def _shared(memory: KeyValues, sources: Int[Array, " rows"]) -> CacheView:
-    """Each row reads the memory of its source, which is never copied."""
+    """Each hypothesis reads its source's keys and values, which are never copied."""
     positions = memory.mask.shape[1]
     entries = sources[:, None] * positions + jnp.arange(positions)[None]
     keys, values = merge_axes(memory[:2], 2)

@@ -56,6 +56,6 @@ def dropout(
 
 
 def _typed(key: PRNGKeyArray) -> PRNGKeyArray:
-    """`jax.random.PRNGKey` gives a key's bare words."""
+    """`jax.random.PRNGKey` gives an untyped key."""
     is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     return key if is_typed else jax.random.wrap_key_data(key)

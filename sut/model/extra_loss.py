@@ -26,7 +26,7 @@ class Mean(NamedTuple):
 
 
 class ForwardPass(NamedTuple):
-    """Over one device's part of a batch."""
+    """The forward pass over one device's part of a batch."""
 
     stacks: dict[str, StackOutput]  # "encoder", "decoder" or both.
     source: Ids

@@ -10,14 +10,14 @@ StatesByStep = Float[Array, "steps batch length width"]
 
 
 class Choices(NamedTuple):
-    """Zero where a token is not live. A compiled program that does not use them drops them."""
+    """Each token's experts and gates, zero where it is not live. Unused, they cost nothing."""
 
     chosen: Int[Array, "steps batch length k"]
     gates: Float[Array, "steps batch length k"]
 
 
 class Exits(NamedTuple):
-    """What each token would give if it halted at each step, and how likely that is."""
+    """Each token's output if it halted at each step, and the probability of halting there."""
 
     outputs: Float[Array, "steps batch length features"]
     probability: Float[Array, "steps batch length"]

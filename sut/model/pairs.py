@@ -69,7 +69,7 @@ class Siamese(PairEncoder):
 
 
 class Sides(NamedTuple):
-    """Where the two inputs of each row lie. The second opens with the first separator."""
+    """Where a pair's two inputs lie in its sequence. The second starts at the first separator."""
 
     first: Bool[Array | np.ndarray, "batch length"]
     second: Bool[Array | np.ndarray, "batch length"]
@@ -86,7 +86,7 @@ class Sides(NamedTuple):
         return self.first.sum(1)
 
     def apart(self, x: Shaped[Array | np.ndarray, "batch length"], fill: int = 0) -> Any:
-        """A row for each first input, and then one for each second."""
+        """A sequence for each first input, and then one for each second input."""
         xp: Any = self.first.__array_namespace__()
         place = (xp.arange(x.shape[1])[None] + self.boundary[:, None]) % x.shape[1]
         second = xp.take_along_axis(xp.where(self.second, x, fill), place, axis=1)

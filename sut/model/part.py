@@ -32,7 +32,7 @@ class ModelPart(Part, nnx.Module):
 
 
 class OptionalPart(ModelPart):
-    """One that a model may do without. The base class of its kind stands for none."""
+    """A part that a model may omit. Naming the base class of its kind omits it."""
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
         self.config, self.settings = config, config.settings_of(type(self))

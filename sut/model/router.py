@@ -58,11 +58,11 @@ class TopKRouter(ModelPart):
             self.setup(rngs)
 
     def features(self, x: Float[Array, "batch length width"], live: Live, key: Key) -> PyTree:
-        """What `logits` is given the rows of. This sees whole sequences, and the dropout key."""
+        """The input of `logits`. Unlike `logits`, it sees whole sequences and the dropout key."""
         return x
 
     def logits(self, x: Any) -> Logits:
-        """From the features of some live tokens, each row by itself."""
+        """Each expert's logit. Rows are live tokens, each independent."""
         raise NotImplementedError
 
     def gates(self, logits: Logits, chosen: Chosen) -> Gates:
@@ -137,7 +137,7 @@ def make_router(width: int, config: ExpertsConfig, **options: Any) -> TopKRouter
 
 
 def pick(by_expert: Logits, chosen: Chosen) -> Gates:
-    """The chosen entries of each row. Unlike a gather, this fuses with what is round it."""
+    """The chosen entries of each row. Unlike a gather, this fuses with its neighbours."""
     return (jax.nn.one_hot(chosen, by_expert.shape[1]) * by_expert[:, None]).sum(-1)
 
 

@@ -1,4 +1,4 @@
-"""What each step is told besides its state: the stack's input, and its own number."""
+"""Input injection and step embeddings: what a step gets besides its state."""
 
 import jax
 import jax.numpy as jnp

@@ -27,13 +27,13 @@ PADDING = -1
 
 
 class VocabSpec(NamedTuple):
-    """The little that the model knows of a vocabulary."""
+    """What the model needs to know of a vocabulary."""
 
     size: int
     start: int = 0  # The decoder's first input.
     separator: int | None = None  # Begins the second segment, or the second input of a pair.
     classes: int | None = None  # A classifier answers with one of the first this many ids.
-    end: int | None = None  # Closes an answer. Without it, an answer takes one pass.
+    end: int | None = None  # The end token. Without it, an answer takes one pass.
 
 
 class Transformer(nnx.Module):
@@ -70,7 +70,7 @@ class Transformer(nnx.Module):
         """Logits for each target token given those before it. Rows are padded with `PADDING`.
 
         A classifier reads its answer at the first source token, and a tagger at each of them, so
-        they need no `target`. A lone decoder continues the source, which needs at least one token.
+        they need no `target`. A decoder-only model continues the source, which must not be empty.
         """
         states, stacks = self.read_out(
             source, target, threshold=threshold, key=key, kernels=kernels
@@ -91,7 +91,7 @@ class Transformer(nnx.Module):
         hidden_states: bool = False,
         unrolling: Unrolling | None = None,
     ) -> tuple[Float[Array, "batch targets width"], dict[str, StackOutput]]:
-        """The call up to the states that give the logits, and what each stack did."""
+        """The forward pass up to the output layer: its input states, and each stack's output."""
         encoder_key, target_key, decoder_key = split(key, 3)
         options: dict[str, Any] = {
             "threshold": threshold,
@@ -132,12 +132,12 @@ class Transformer(nnx.Module):
     def exits(
         self, stacks: dict[str, StackOutput], source: Ids, target: Targets | None
     ) -> Exits | None:
-        """Those of the stack that answers, at the places of the targets."""
+        """The last stack's output after each step, at the positions that predict the targets."""
         exits = stacks["decoder" if "decoder" in stacks else "encoder"].exits
         return jax.tree.map(jax.vmap(lambda x: self._at_answers(x, source, target)), exits)
 
     def target_length(self, length: int) -> int:
-        """The room that targets need, in a batch whose longest example has `length` tokens."""
+        """The padded length of targets, in a batch whose longest example has `length` tokens."""
         return 1 if self.symbols.end is None and self.config.layout != "tagger" else length
 
     def encode(
@@ -163,7 +163,7 @@ class Transformer(nnx.Module):
         )
 
     def output_layer(self) -> Callable[[States, Live], Float[Array, "batch length choices"]]:
-        """From live tokens' states to their logits. A loop should ask for it only once."""
+        """The function from states to logits. Get it outside a loop, since it transposes."""
         kernel, dtype = self.embedding.embedding[...].T, self.config.dtype
         return jax.named_scope("output_layer")(lambda x, live: live.linear(x.astype(dtype), kernel))
 
@@ -200,7 +200,7 @@ class Transformer(nnx.Module):
 
 
 def joined(source: Ids, target: Targets) -> Int[Array, "batch length+targets"]:
-    """Each row's source, then its target, then all the padding."""
+    """Each sequence's source, then its target, then all the padding."""
     room = jnp.pad(source, ((0, 0), (0, target.shape[1])), constant_values=PADDING)
     return room.at[jnp.arange(len(source))[:, None], _places_after(source, target)].set(target)
 

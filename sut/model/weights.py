@@ -22,7 +22,7 @@ def abstract_model(config: ModelConfig, symbols: VocabSpec) -> Transformer:
 
 @lru_cache(maxsize=8)
 def _abstract_model(config: ModelConfig, symbols: VocabSpec, _generation: int) -> Transformer:
-    """Each program asks for it, and tracing it takes a while."""
+    """Cached, because every program needs it and tracing is slow."""
     return nnx.eval_shape(lambda: Transformer(config, symbols, rngs=nnx.Rngs(0)))
 
 

@@ -38,7 +38,7 @@ States = Float[Array, "batch length width"]
 
 
 def check_independence(config: Config) -> None:
-    """By changing some inputs of a small copy of the model. Our own parts cost nothing here."""
+    """Perturbs the inputs of a small copy of the model. Built-in parts are not checked."""
     parts = list(own_parts(config.model))
     if not parts or not (fault := _fault(config.model, parts)):
         return

@@ -14,7 +14,7 @@ from sut.model import PADDING, ModelOutput, StackOutput, Transformer, Usage
 from sut.model.extra_loss import BatchLoss, ExtraLoss, ForwardPass, Mean, Scalar, Update
 from sut.training.metrics import OWN_NAMES
 
-# All that the loss needs of a batch, by term. Those of its parts add up to those of the whole.
+# The sums that each term of the loss needs. They add up over devices and microbatches.
 Sums = dict[str, PyTree]
 
 
@@ -25,13 +25,13 @@ class Share(NamedTuple):
     parts: int
 
     def placed(self, x: Float[Array, " rows *rest"]) -> Float[Array, " batch *rest"]:
-        """Among zeros, so that adding up all parts gives the whole batch."""
+        """This part's rows among zeros, so that adding up all parts gives the whole batch."""
         whole = jnp.zeros((self.parts, *x.shape), x.dtype).at[self.number].set(x)
         return whole.reshape(-1, *x.shape[1:])
 
 
 class Objective:
-    """The cross-entropy, the paper's two terms, those that a task `offers`, and `loss.extra`."""
+    """The cross-entropy, the paper's two terms, the task's own terms, and `loss.extra`."""
 
     def __init__(self, config: LossConfig, offers: Mapping[str, ExtraLoss] | None = None) -> None:
         self.terms = {"mim": Mim(config), "switch": Switch(config), "act": HaltingCost(config)}
@@ -115,7 +115,7 @@ def cross_entropy(
     smoothing: float,
     weights: Float[Array, "batch length"] | float = 1.0,
 ) -> Mean:
-    """Over real target tokens."""
+    """Summed over the target tokens that are not padding."""
     real = target != PADDING
     by_token = token_losses(logits, target, smoothing)
     return Mean(jnp.where(real, weights * by_token, 0).sum(), real.sum(dtype=float))

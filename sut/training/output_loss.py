@@ -29,7 +29,7 @@ Score = Callable[[Embedding, States, Target], tuple[Scalar, Scalar]]
 def output_loss(
     model: Transformer, states: States, target: Target, smoothing: float, kernels: Kernels
 ) -> tuple[Mean, Scalar]:
-    """From `Transformer.read_out`. It also counts the tokens whose target is the likeliest."""
+    """The loss of the states from `Transformer.read_out`, and the count of correct tokens."""
     tokens = (target != PADDING).sum(dtype=float)
     if "decoder" not in model.config.stacks:
         logits = model.classifier(states)
@@ -44,7 +44,7 @@ def output_loss(
     embedding, size = model.embedding.embedding[...], model.symbols.size
     states = states.astype(model.config.dtype)
     chunks = max(1, -(-target.size * size * states.dtype.itemsize // LOGIT_BYTES_AT_ONCE))
-    if chunks > 1:  # Or a GPU's compiler pads each chunk's logits, in a copy.
+    if chunks > 1:  # Otherwise a GPU's compiler pads a copy of each chunk's logits.
         embedding = jnp.pad(embedding, ((0, -size % VOCABULARY_MULTIPLE), (0, 0)))
     total, correct = _in_chunks(score, chunks, embedding, states, target)
     return Mean(total, tokens), correct

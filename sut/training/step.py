@@ -59,11 +59,11 @@ class TrainStep:
         self._gathers_rows = bool(self.objective.batch_terms) and self._parts > 1
 
     def fitted_rows(self, rows: int) -> int:
-        """With enough empty rows for every device and microbatch to get as many as the next."""
+        """The batch size, rounded up so that all devices and microbatches get equal parts."""
         return rows + -rows % self._parts
 
     def state_shapes(self) -> TrainState:
-        """With their shardings."""
+        """The state's shapes, with their shardings."""
         weights = weights_of(self.model)
         return self.partitioner.placed(
             TrainState(weights, jax.eval_shape(self.optimizer.init, weights))
@@ -84,7 +84,7 @@ class TrainStep:
         return jax.jit(initialise, out_shardings=shardings, compiler_options=options)()
 
     def state_from(self, weights: Weights) -> TrainState:
-        """With a fresh optimiser."""
+        """A state with these weights and a fresh optimiser."""
         start = jax.jit(
             lambda weights: TrainState(weights, self.optimizer.init(weights)),
             out_shardings=self.partitioner.shardings(self.state_shapes()),
@@ -101,7 +101,7 @@ class TrainStep:
         return self._donating(self.update, state).trace(state, batch, done, signals)
 
     def compile(self, shapes: tuple[tuple[int, ...], ...]) -> Callable[..., Any]:
-        """What `trace` traces. On one CPU, all shapes share one program for the optimiser."""
+        """The compiled update. On one CPU, all shapes share one program for the optimiser."""
         if self.partitioner.device.platform != "cpu" or self.partitioner.mesh.size > 1:
             return self.trace(shapes).lower().compile()
         state, batch, done, signals = self._arguments(shapes)
@@ -121,7 +121,7 @@ class TrainStep:
         return update
 
     def gradients(self, weights: Weights, batch: Batch, done: Number) -> tuple[Weights, Metrics]:
-        """Those of the whole batch, however many devices and microbatches share it."""
+        """The whole batch's gradients, however many devices and microbatches share it."""
         specs = self.partitioner.specs(weights)
 
         def on_device(weights: Weights, batch: Batch, done: Number) -> tuple[Weights, Metrics]:
@@ -142,13 +142,13 @@ class TrainStep:
     def update(
         self, state: TrainState, batch: Batch, done: Number, signals: Int[Array, " devices"]
     ) -> tuple[TrainState, Metrics]:
-        """The function that `trace` traces."""
+        """One update: the gradients, and then the optimiser."""
         gradients, metrics = self.gradients(state.weights, batch, done)
         state, more = self._apply(state, gradients, done, signals)
         return state, metrics | more
 
     def _arguments(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[TrainState, Batch, Any, Any]:
-        """Those of `update`, as shapes with their shardings."""
+        """The arguments of `update`, as shapes with their shardings."""
         partitioner = self.partitioner
         rows = partial(jax.ShapeDtypeStruct, dtype=jnp.int32, sharding=partitioner.rows)
         done = jax.ShapeDtypeStruct((), jnp.int32, sharding=partitioner.everywhere)

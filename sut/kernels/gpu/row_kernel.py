@@ -140,8 +140,8 @@ def _translator(tuning: Tuning, program: Jaxpr) -> Translator:
     sides = {size for x in jaxprs.factors(program) for size in x.shape}
     sizes = {size: max(MIN_PRODUCT_SIDE, power_of_two(size)) for size in sides}
     widest = _largest(filter(_has_rows, jaxprs.arrays(program)), Translator(sizes | {ROWS: 1}))
-    least = MIN_PRODUCT_SIDE if sizes else 1
-    return Translator(sizes | {ROWS: min(MAX_ROWS, max(least, tuning.row_elements // widest))})
+    min_rows = MIN_PRODUCT_SIDE if sizes else 1
+    return Translator(sizes | {ROWS: min(MAX_ROWS, max(min_rows, tuning.row_elements // widest))})
 
 
 def _largest(arrays: Iterable[Any], code: Translator) -> int:

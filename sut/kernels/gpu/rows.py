@@ -1,6 +1,6 @@
 """Any function of rows as one kernel over the live tokens, and its gradient as another.
 
-The backward kernel works the function out again, so only its inputs are kept between the passes.
+The backward kernel works the function out again, so only its inputs are saved between the passes.
 """
 
 import itertools
@@ -60,17 +60,17 @@ def _apply(tuning: Tuning, function: RowFunction, live: Groups, arrays: list[Arr
 def _forward(
     tuning: Tuning, function: RowFunction, live: Groups, arrays: list[Array]
 ) -> tuple[list[Array], tuple[Groups, list[Array]]]:
-    kept = list(itertools.compress(arrays, function.needed))
-    return _apply(tuning, function, live, arrays), (live, kept)
+    residuals = list(itertools.compress(arrays, function.needed))
+    return _apply(tuning, function, live, arrays), (live, residuals)
 
 
 def _backward(
     tuning: Tuning, function: RowFunction, saved: tuple[Groups, list[Array]], given: list[Array]
 ) -> tuple[None, list[Array | None]]:
-    (live, kept), cotangents = saved, reals(given)
-    passed = {i: len(kept) + i for i in range(len(cotangents) if function.in_place else 0)}
+    (live, residuals), cotangents = saved, reals(given)
+    passed = {i: len(residuals) + i for i in range(len(cotangents) if function.in_place else 0)}
     name = f"{function.name}_gradient"
-    found = iter(run_on_rows(tuning, name, function.backward, live, kept + cotangents, passed))
+    found = iter(run_on_rows(tuning, name, function.backward, live, residuals + cotangents, passed))
     return None, [
         next(found) if is_real(x) else None for x in jaxprs.types(function.forward.invars)
     ]

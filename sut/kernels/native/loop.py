@@ -95,11 +95,11 @@ def _goes_on(
 
 
 def _run_forward(
-    loop: _Traced, arrays: _Arrays, graph: Graph, results: int, kept: Sequence[Node]
+    loop: _Traced, arrays: _Arrays, graph: Graph, results: int, residuals: Sequence[Node]
 ) -> tuple[list[Array], Number, list[Array]]:
-    """The loop's results, the steps that it took, and a stack for each of `kept`."""
+    """The loop's results, the steps that it took, and a stack for each of `residuals`."""
     outputs, count = graph.outputs[:results], len(arrays.carry)
-    schedule = Schedule(needed_for(graph.operations, [*outputs, *kept]), outputs, kept)
+    schedule = Schedule(needed_for(graph.operations, [*outputs, *residuals]), outputs, residuals)
 
     def goes_on(state: tuple[Any, ...]) -> Bool[Array, ""]:
         number, carry, *_ = state
@@ -108,12 +108,13 @@ def _run_forward(
     def take_step(state: tuple[Any, ...]) -> tuple[Any, ...]:
         number, carry, records, stacks = state
         values = dict(zip(graph.inputs, [*arrays.weights, *carry, number], strict=False))
-        found, stacks = schedule.run(values, number, {}, dict(zip(kept, stacks, strict=True)))
+        found, stacks = schedule.run(values, number, {}, dict(zip(residuals, stacks, strict=True)))
         records = [with_entry(x, number, y) for x, y in zip(records, found[count:], strict=True)]
         return number + 1, found[:count], records, stacks
 
     records = [jnp.zeros((loop.steps, *x.shape), x.dtype) for x in outputs[count:]]
-    start = (jnp.int32(0), arrays.carry, records, _empty_stacks(kept, loop.steps, arrays.carry[0]))
+    stacks = _empty_stacks(residuals, loop.steps, arrays.carry[0])
+    start = (jnp.int32(0), arrays.carry, records, stacks)
     taken, carry, records, stacks = jax.lax.while_loop(goes_on, take_step, start)
     return [*carry, *records], taken, stacks
 
@@ -125,14 +126,14 @@ def _forward(loop: _Traced, marked: _Arrays) -> tuple[list[Array], Partial]:
     shapes = (weights, carry, jnp.int32(0), reals(results), _only(weights, wanted))
     graph = _graph_of(partial(_both_passes, loop, wanted), *shapes)
     first, last = len(weights), len(weights) + len(carry)
-    kept = _kept(graph, graph.inputs[first:last], len(results), loop.remat)
+    residuals = _residuals(graph, graph.inputs[first:last], len(results), loop.remat)
     gradients = graph.outputs[len(results) :]
-    schedule = Schedule(needed_for(graph.operations, gradients, kept), gradients)
+    schedule = Schedule(needed_for(graph.operations, gradients, residuals), gradients)
     inputs, is_carried = graph.inputs[:first] + graph.inputs[last:], list(map(is_real, carry))
     count, nothing = sum(is_carried), jax.tree.map(lambda _: None, arrays)
 
     def pull_back(weights: list[Array], taken: Number, stacks: list[Array], given: Any) -> _Arrays:
-        filled = dict(zip(kept, stacks, strict=True))
+        filled = dict(zip(residuals, stacks, strict=True))
         cotangents = [
             jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x for x in reals(given)
         ]
@@ -152,7 +153,7 @@ def _forward(loop: _Traced, marked: _Arrays) -> tuple[list[Array], Partial]:
             carry=_replaced(nothing.carry, is_carried, d_carry),
         )
 
-    found, taken, stacks = _run_forward(loop, arrays, graph, len(results), kept)
+    found, taken, stacks = _run_forward(loop, arrays, graph, len(results), residuals)
     return found, Partial(pull_back, weights, taken, stacks)
 
 
@@ -179,7 +180,7 @@ def _both_passes(
     return found, d_carry, [x + y for x, y in zip(totals, d_weights, strict=True)]
 
 
-def _kept(graph: Graph, carry: list[Node], results: int, remat: bool) -> list[Node]:
+def _residuals(graph: Graph, carry: list[Node], results: int, remat: bool) -> list[Node]:
     """What the backward pass takes from the forward one. It works out the rest again."""
     varying = set(carry)
     for operation in [] if remat else needed_for(graph.operations, graph.outputs[:results]):

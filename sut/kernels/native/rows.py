@@ -1,6 +1,6 @@
 """Any function of rows as one call of the interpreter, and its gradient as another.
 
-The backward call works the function out again, so only its inputs are kept between the passes.
+The backward call works the function out again, so only its inputs are saved between the passes.
 """
 
 import itertools
@@ -133,13 +133,13 @@ def _forward(function: _Function, mask: Mask, arrays: _Arrays) -> tuple[list[Arr
         return jax.vjp(partial(_row_by_row, Tiled, function, mask), arrays)
     shapes = jax.tree.map(is_real, arrays)
 
-    def pull_back(mask: Mask, kept: list[Array], cotangents: list[Array]) -> tuple[_Arrays]:
-        found = iter(backward(mask, kept + reals(cotangents)))
+    def pull_back(mask: Mask, residuals: list[Array], cotangents: list[Array]) -> tuple[_Arrays]:
+        found = iter(backward(mask, residuals + reals(cotangents)))
         rows, weights = ([next(found) if real else None for real in part] for part in shapes[:2])
         return (_Arrays(rows, weights, [None] * len(shapes.one_row_weights)),)  # type: ignore[arg-type, list-item]
 
-    kept = list(itertools.compress(arrays.rows + arrays.weights, needed))
-    return _apply(function, mask, arrays), Partial(pull_back, mask, kept)
+    residuals = list(itertools.compress(arrays.rows + arrays.weights, needed))
+    return _apply(function, mask, arrays), Partial(pull_back, mask, residuals)
 
 
 _apply.defvjp(_forward, lambda _, pull_back, cotangents: (None, *pull_back(cotangents)))

@@ -59,13 +59,16 @@ class Schedule:
     """The operations that give `outputs`, with each addition that a kernel can take over."""
 
     def __init__(
-        self, operations: Sequence[Operation], outputs: Sequence[Node], kept: Sequence[Node] = ()
+        self,
+        operations: Sequence[Operation],
+        outputs: Sequence[Node],
+        residuals: Sequence[Node] = (),
     ) -> None:
         self.operations, self.outputs = list(operations), outputs
         self.calls = {x: call for x in operations if (call := Call.of(x))}
         self.additions: dict[Node, _Addition] = {}  # By the kernel's result.
         uses = Counter(
-            map(base_of, [*outputs, *kept, *(x for op in operations for x in op.inputs)])
+            map(base_of, [*outputs, *residuals, *(x for op in operations for x in op.inputs)])
         )
         ready = {x: i for i, operation in enumerate(operations) for x in operation.outputs}
         for operation in (x for x in operations if x.name in ("add", "add_any")):

@@ -28,7 +28,7 @@ def attend_in_blocks(
     causal: bool,
     star: bool,
 ) -> Array:
-    """`live.update_by_sequence(attend, queries, tokens, memory)`, if tokens see only so far."""
+    """`live.update_by_sequence(attend, queries, tokens, memory)`, for a limited reach."""
     (batch, length), size = live.mask.shape, _block_size(reach)
     blocks = -(-length // size)
     token = jnp.arange(blocks * size).reshape(blocks, size)
@@ -52,7 +52,7 @@ def attend_in_blocks(
 
 
 def _nearby(memory: KeyValues, starts: Array, slots: int, reach: int, star: bool) -> KeyValueSlice:
-    """With the axes batch and block. It may hold more than a token sees, but nothing twice."""
+    """The keys near each block. They may be more than a token sees, but none comes twice."""
     batch, positions = memory.mask.shape
     slot, length = jnp.arange(slots)[None, None], memory.mask.sum(1)[:, None, None]
     shape = (batch, len(starts), slots)

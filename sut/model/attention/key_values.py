@@ -9,7 +9,7 @@ from sut.kernels.attended import Attended
 
 
 class KeyValues(NamedTuple):
-    """What a sequence offers to attention."""
+    """The keys and values of whole sequences."""
 
     keys: Float[Array, "batch positions heads head_dim"]
     values: Float[Array, "batch positions heads head_dim"]
@@ -18,7 +18,7 @@ class KeyValues(NamedTuple):
 
 
 class KeyValueSlice(NamedTuple):
-    """Some positions of a sequence's memory."""
+    """The keys and values at some positions of a sequence."""
 
     memory: KeyValues
     places: Int[Array, "batch positions"]
@@ -26,7 +26,7 @@ class KeyValueSlice(NamedTuple):
 
 
 class CacheView(NamedTuple):
-    """A memory that is fetched only for live tokens, as `fetch(their sequences' addresses)`."""
+    """Keys and values that are fetched only for live tokens, as `fetch(addresses)`."""
 
     addresses: PyTree
     fetch: Callable[[Any], KeyValues | KeyValueSlice]

@@ -7,7 +7,7 @@ from sut.config import AttentionConfig
 from sut.config.masks import own_masks
 
 Places = Int[Array, "*#links"]
-# How many blocks ran before this one. Closing blocks count back from the end, with −1 the last, so
+# How many blocks ran before this one. The coda's count back from the end, with −1 the last, so
 # that their masks do not depend on the number of steps.
 Layer = Int[Array, ""] | int
 
@@ -46,7 +46,7 @@ def masks(
 def by_head(
     config: AttentionConfig, every: Bool[Array, " masks *links"], layer: Layer
 ) -> Bool[Array, "#heads *links"]:
-    """What each head uses of the masks, in this layer."""
+    """The mask of each head in this layer."""
     match config.combine:
         case "turns":
             return every[layer % len(every)][None]

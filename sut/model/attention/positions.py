@@ -1,4 +1,4 @@
-"""How self-attention knows where tokens are."""
+"""Position schemes for self-attention: relative and rotary."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ Scores = Float[Array, "groups heads queries k keys"]
 
 
 class PositionScheme(ModelPart):
-    """As it stands, no positions at all. A subclass gives any of `rotate`, `bias` and `weigh`."""
+    """The base class ignores positions. A subclass gives any of `rotate`, `bias` and `weigh`."""
 
     kind = "position scheme"
     needs = ("rotate|bias|weigh|relative_table",)

@@ -12,7 +12,7 @@ def relative_scores(
     position: Position,
     positions: int | Int[Array, "groups positions"],
 ) -> ByPosition:
-    """For queries at `position`, the term for keys at `positions`, or for the first so many."""
+    """For queries at `position`, the term for keys at `positions`, or, given a count, below it."""
     window = table.shape[2] // 2
     if not isinstance(positions, int):
         offset = (positions[:, None] - position[..., None])[:, None, :, None]

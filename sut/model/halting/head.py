@@ -1,4 +1,4 @@
-"""The halting head, which says how much a token wants to stop."""
+"""The halting head, which gives each token's logit of halting."""
 
 import jax
 from flax import nnx

@@ -1,4 +1,4 @@
-"""Halting rules: what a token's steps add up to, when it stops, and what its steps cost."""
+"""Halting rules: a token's output, when it halts, and the ponder cost of its steps."""
 
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class Halting(NamedTuple):
 
 
 class HaltingRule(ModelPart):
-    """As it stands, every token takes every step. A subclass gives `update`."""
+    """The base class never halts a token. A subclass gives `update`."""
 
     kind = "halting rule"
     needs = ("update",)
@@ -52,7 +52,7 @@ class HaltingRule(ModelPart):
         return None
 
     def update(self, old: Halting, h: Rows, logit: Logit | None) -> Halting:
-        """After a step has taken some live tokens from `old.h` to `h`. Each row is by itself."""
+        """The state after a step from `old.h` to `h`. Rows are live tokens, each independent."""
         return old._replace(h=h, s=h)
 
     def output(self, end: Halting) -> States:
@@ -72,7 +72,9 @@ class StickBreaking(HaltingRule):
     def update(self, old: Halting, h: Rows, logit: Logit | None) -> Halting:
         assert logit is not None
         settled, remaining = old.memory, jnp.exp(old.log_remaining)
+        # s_l = Σ_{i<l} alpha_i h_i + (1 − Σ_{i<l} alpha_i) h_l
         s = settled + remaining[:, None] * h
+        # alpha_l = sigmoid(logit_l) Π_{i<l} (1 − sigmoid(logit_i))
         settled += (remaining * jax.nn.sigmoid(logit))[:, None] * h
         return Halting(h, s, old.log_remaining + jax.nn.log_sigmoid(-logit), settled)
 
@@ -98,15 +100,15 @@ class AdaptiveComputationTime(StickBreaking):
 class _Ponder(NamedTuple):
     settled: Float[Array, "*tokens width"]
     likeliest: Float[Array, "*tokens width"]  # The state of the likeliest step before the last.
-    most: Float[Array, "*tokens"]  # Its probability.
-    last: Float[Array, "*tokens"]  # That of the last step.
+    best: Float[Array, "*tokens"]  # Its probability.
+    last: Float[Array, "*tokens"]  # The probability of the last step.
 
 
 class PonderNet(StickBreaking):
     """Banino, Balaguer and Blundell (2021): stick-breaking gives each step a probability.
 
     Training takes the expectation of each step's own loss, and the cost is the KL divergence from a
-    geometric prior. Where they sample a step at inference, the output here is the likeliest one's.
+    geometric prior. The paper samples a step at inference, and this takes the likeliest.
     """
 
     scores_every_step = True
@@ -118,15 +120,15 @@ class PonderNet(StickBreaking):
 
     def update(self, old: Halting, h: Rows, logit: Logit | None) -> Halting:
         assert logit is not None
-        settled, likeliest, most, last = old.memory
+        settled, likeliest, best, last = old.memory
         new = super().update(old._replace(memory=settled), h, logit)
-        likeliest = jnp.where((last > most)[:, None], old.h, likeliest)
+        likeliest = jnp.where((last > best)[:, None], old.h, likeliest)
         p = jnp.exp(old.log_remaining) * jax.nn.sigmoid(logit)
-        return new._replace(memory=_Ponder(new.memory, likeliest, jnp.maximum(most, last), p))
+        return new._replace(memory=_Ponder(new.memory, likeliest, jnp.maximum(best, last), p))
 
     def output(self, end: Halting) -> States:
-        _, likeliest, most, last = end.memory
-        return jnp.where((last + jnp.exp(end.log_remaining) > most)[..., None], end.h, likeliest)
+        _, likeliest, best, last = end.memory
+        return jnp.where((last + jnp.exp(end.log_remaining) > best)[..., None], end.h, likeliest)
 
     def cost(self, remaining: Remaining, depth: Depth) -> Cost:
         prior = halting_probability((1 - self.settings.prior) ** jnp.arange(len(remaining)))
@@ -151,5 +153,5 @@ class Convergence(HaltingRule):
 def halting_probability(
     remaining: Float[Array, " steps *tokens"],
 ) -> Float[Array, " steps *tokens"]:
-    """Of stopping at each step. The last one that a token takes gets all that remains."""
+    """The probability of halting at each step. A token's last step gets all that remains."""
     return remaining - jnp.concatenate([remaining[1:], jnp.zeros_like(remaining[:1])])

@@ -10,9 +10,9 @@ from jaxtyping import Array, Bool, Int
 from sut.config import ModelConfig
 
 
-def log_steps(tokens: Int[Array | np.ndarray, "*places"] | int, most: int) -> Any:
-    """`⌈log₂ tokens⌉` from 1 to `most`, in whole numbers, so that no rounding can add a step."""
-    return sum((tokens > 2**power for power in range(1, min(most, 30))), tokens * 0 + 1)
+def log_steps(tokens: Int[Array | np.ndarray, "*places"] | int, maximum: int) -> Any:
+    """`⌈log₂ tokens⌉` from 1 to `maximum`, in whole numbers, so that no rounding can add a step."""
+    return sum((tokens > 2**power for power in range(1, min(maximum, 30))), tokens * 0 + 1)
 
 
 def step_limits(
@@ -21,7 +21,7 @@ def step_limits(
     causal: bool,
     documents: Int[Array, "batch length"] | None = None,
 ) -> Any:
-    """The most steps for each token. A causal one counts only the tokens up to itself."""
+    """Each token's maximum depth. Under a causal mask, only the tokens up to it count."""
     if not config.log_steps:
         return config.steps
     if documents is None:
