@@ -11,6 +11,7 @@ import sut
 from sut.cli import main
 from sut.config.files import load_config
 from sut.data.provenance import PROVENANCE_FILES
+from sut.storage.migrations import FORMAT_VERSION
 from sut.storage.run_folder import RunFolder
 from sut.tasks import make_task
 from tests.support import TINY_TRANSLATION, number_pairs, read_metrics, write_parallel
@@ -129,7 +130,7 @@ def test_an_export_stands_in_for_its_run(trained, model, command, refused, tmp_p
         "weights.safetensors",
         "vocabulary.model",
     }
-    assert json.loads((export / "export.json").read_text())["format_version"] == 1
+    assert json.loads((export / "export.json").read_text())["format_version"] == FORMAT_VERSION
     for name, weight in load_file(export / "weights.safetensors").items():
         np.testing.assert_array_equal(weight, model.weights[name])
     assert command("predict", export, stdin=b"two one\n").out == "zwei eins\n"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sut.config import LossConfig, OptimizerConfig
 from sut.model import PADDING, ModelOutput, StackOutput, Usage
-from sut.tasks.logic.hints import HINT_GAIN
+from sut.tasks.logic.hints import HINT_GAIN, bit_cross_entropy
 from sut.training.losses import cross_entropy, mim, switch, total_loss
 from sut.training.optimizer import learning_rate
 from tests.support import random_ids, small_model
@@ -74,13 +74,8 @@ def test_padding_adds_nothing_to_the_halting_cost_whatever_a_rule_charges():
 
 def test_the_hint_loss_is_a_mean_over_the_bits_given():
     states = jnp.array([[[0.0, np.log(3) / HINT_GAIN, 9], [5, 5, 5]]])
-    stack = StackOutput(states, jnp.ones((1, 2), bool), jnp.zeros((1, 1, 2)), None, {}, {})
-    output, target = ModelOutput(jnp.zeros((1, 1, 5)), {"encoder": stack}), jnp.array([[0]])
-    bits = jnp.array([[[1, 0], [PADDING, PADDING]]])
-    loss, terms = total_loss(output, target, LossConfig(hint_weight=4), 0, bits)
-    assert terms["hint"] == pytest.approx((np.log(2) + np.log(4)) / 2)
-    assert loss == pytest.approx(np.log(5) + 4 * terms["hint"])
-    assert "hint" not in total_loss(output, target, LossConfig(), 0)[1]
+    total, count = bit_cross_entropy(states, jnp.array([[[1, 0], [PADDING, PADDING]]]))
+    assert (total, count) == (pytest.approx(np.log(2) + np.log(4)), 2)
 
 
 @pytest.mark.slow

@@ -120,8 +120,8 @@ def test_a_damaged_checkpoint_and_a_later_format_are_named(run, refused):
     for path in run.glob("checkpoints/*/weights/**/manifest.ocdbt"):
         path.write_bytes(b"")
     assert "cannot read the checkpoint" in refused("predict", run)
-    (run / "run.json").write_text('{"format_version": 2}')
-    assert "format version 2" in refused("predict", run)
+    (run / "run.json").write_text('{"format_version": 99}')
+    assert "format version 99" in refused("predict", run)
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
