@@ -215,7 +215,7 @@ def test_a_sampled_last_expert_is_drawn_from_the_others_in_proportion():
 @pytest.mark.slow
 def test_the_examples_in_the_docs_run():
     page = (Path(__file__).parents[2] / "docs/api.md").read_text(encoding="utf-8")
-    names = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    modules = page.partition("## The modules in your own code")[2]
+    exec("".join(re.findall(r"```python\n(.*?)```", modules, re.DOTALL)), names := {})
     assert weights_of(names["gradients"])["classifier.bias"][2] < 0
     assert names["looped"].output.shape == names["y"].shape == (2, 7, 32)
