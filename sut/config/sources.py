@@ -2,11 +2,13 @@
 
 import hashlib
 import inspect
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 _OURS = ("sut", "flax", "builtins", "abc", "typing")
+_MAIN_BLOCK = re.compile(r"^if __name__ == .__main__.:.*(\n([ \t#].*)?)*", re.MULTILINE)
 
 
 def hash_source(part: type) -> str:
@@ -16,11 +18,21 @@ def hash_source(part: type) -> str:
 
 
 def _source(part: type) -> str:
-    file = getattr(sys.modules.get(part.__module__), "__file__", None)
-    if file and part.__module__ != "__main__":
-        with suppress(OSError):
-            return Path(file).read_text("utf-8", "replace")
-    # The rest of a script or a notebook is what the user does with the part, so only methods count.
+    return _importable_text(part.__module__) + _methods(part)
+
+
+def _importable_text(module: str) -> str:
+    """Without what only a script does, so that a script and the same file as a plugin agree."""
+    try:
+        text = Path(inspect.getfile(sys.modules[module])).read_text("utf-8", "replace")
+    except (KeyError, OSError, TypeError):  # A notebook has no file.
+        return ""
+    if module == "__main__" and not _MAIN_BLOCK.search(text):
+        return ""  # Nothing tells the part's helpers from what the script does with it.
+    return _MAIN_BLOCK.sub("", text)
+
+
+def _methods(part: type) -> str:
     methods = []
     for member in vars(part).values():
         with suppress(OSError, TypeError):

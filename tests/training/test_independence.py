@@ -1,5 +1,7 @@
 """A user's part may not see another row, nor the future."""
 
+import runpy
+
 import jax.numpy as jnp
 import pytest
 
@@ -68,4 +70,18 @@ def test_a_run_says_when_the_source_of_a_part_has_changed(tmp_path, capsys):
         load_plugin(str(plugin))
         for _ in range(2):
             RunFolder(tmp_path).read_config()
+        assert capsys.readouterr().err.count("activation mine has changed") == warnings
+
+
+def test_a_script_and_the_same_file_as_a_plugin_are_one_source(tmp_path, capsys):
+    source = "from sut import parts\nGAIN = 2\n@parts.register('mine')\n"
+    source += "class Mine(parts.Activation):\n    def __call__(self, x):\n        return GAIN * x\n"
+    source += "if __name__ == '__main__':\n    seed = 0\n\n    updates = 10\n"
+    (script := tmp_path / "script.py").write_text(source)
+    runpy.run_path(str(script), run_name="__main__")
+    RunFolder(tmp_path).write_config(load_config(TINY, ["model.feed_forward.activation=mine"]))
+    for old, new, warnings in (("", "", 0), ("= 10", "= 200", 0), ("GAIN = 2", "GAIN = 30", 1)):
+        (plugin := tmp_path / "plugin.py").write_text(source.replace(old, new))
+        load_plugin(str(plugin))
+        RunFolder(tmp_path).read_config()
         assert capsys.readouterr().err.count("activation mine has changed") == warnings
