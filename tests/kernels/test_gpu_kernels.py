@@ -44,6 +44,7 @@ def test_the_triton_kernels_match_the_reference(check):
     assert max(finding.output_error, finding.gradient_error or 0) < 1e-5
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(seed=st.integers(0, 10**6), live_share=st.sampled_from([0, 0.5, 1]))
 def test_the_counting_sort_is_stable_and_puts_dead_pairs_last(seed, live_share):
