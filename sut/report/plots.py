@@ -29,7 +29,7 @@ Runs = Sequence[RunNumbers]
 CURVES = {
     "loss": "training loss",
     "valid_loss": "validation loss",
-    "accuracy": "training accuracy, by token",
+    "accuracy": "training accuracy, by target",
     "valid_accuracy": "validation accuracy, whole answers",
     "mean_depth": "mean depth in training (steps)",
     "mim": "MIM loss, all routers (nats)",
