@@ -13,7 +13,7 @@ from sut.storage.changes import permission
 
 PAGE = Path(__file__).with_suffix(".md")
 INTRODUCTION = """\
-<!-- Generated from sut/config/schema.py by `python docs/configuration.py`. -->
+<!-- Generated from sut/config/ by `python docs/configuration.py`. -->
 # Configuration
 
 A config is a preset or a YAML file, and `KEY=VALUE` words override it. `sut presets` lists the

@@ -9,8 +9,9 @@ from typing import Any
 
 import yaml
 
+from sut.config.data import DATA_FILE_KEYS
 from sut.config.keys import look_up
-from sut.config.schema import DATA_FILE_KEYS, Config
+from sut.config.schema import Config
 from sut.config.section import Section
 from sut.config.validation import Setting, Settings, check_parts, validate
 from sut.config.yaml_nodes import as_text, read_yaml

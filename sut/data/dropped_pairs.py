@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from sut.config import DataConfig
-from sut.config.schema import MAX_LENGTH
+from sut.config.limits import MAX_LENGTH
 from sut.data.vocabulary import UNKNOWN
 from sut.errors import UserError
 from sut.system.printable import warn

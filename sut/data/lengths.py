@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from sut.config import DecodeConfig, ModelConfig
-from sut.config.schema import MAX_LENGTH, MAX_NEW_TOKENS
+from sut.config.limits import MAX_LENGTH, MAX_NEW_TOKENS
 from sut.data.examples import Examples
 from sut.errors import LineError, UserError
 from sut.system.printable import warn

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from sut.config.schema import NAMED_SEPARATORS
+from sut.config.data import NAMED_SEPARATORS
 from sut.data.provenance import Layout
 from sut.data.table_files import (
     SAMPLED_ROWS,

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from sut.config import Config, DataConfig
-from sut.config.schema import DATA_FILE_KEYS, DATA_FOLDER_KEYS
+from sut.config.data import DATA_FILE_KEYS, DATA_FOLDER_KEYS
 from sut.data.corpus import digest, plain_or_gzipped
 from sut.data.provenance import DataFile
 from sut.errors import UserError

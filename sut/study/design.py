@@ -10,8 +10,9 @@ from typing import Literal, NamedTuple, Self
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 
 from sut.config import Config, Section
+from sut.config.data import DATA_FILE_KEYS
 from sut.config.files import flatten, load_config
-from sut.config.schema import DATA_FILE_KEYS, Seed
+from sut.config.limits import Seed
 from sut.config.yaml_nodes import as_text, read_yaml
 from sut.errors import UserError, quote
 from sut.storage.migrations.config_keys import original_key

@@ -3,8 +3,8 @@
 from itertools import count
 
 from sut.config import Config
+from sut.config.data import DATA_FILE_KEYS, DATA_FOLDER_KEYS
 from sut.config.files import differences
-from sut.config.schema import DATA_FILE_KEYS, DATA_FOLDER_KEYS
 from sut.errors import UserError
 from sut.storage.changes import forbidden_changes
 from sut.storage.checkpoints import Progress

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from sut.config import DataConfig
-from sut.config.schema import MAX_LENGTH
+from sut.config.limits import MAX_LENGTH
 from sut.data.examples import Examples, Sequences
 from sut.errors import UserError, quote
 from sut.model import VocabSpec
