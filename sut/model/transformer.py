@@ -34,6 +34,7 @@ class VocabSpec(NamedTuple):
     separator: int | None = None  # Begins the second segment, or the second input of a pair.
     classes: int | None = None  # A classifier answers with one of the first this many ids.
     end: int | None = None  # The end token. Without it, an answer takes one pass.
+    packed: bool = False  # Whether a training target holds several documents, each closed by `end`.
 
 
 class Transformer(nnx.Module):
@@ -90,8 +91,12 @@ class Transformer(nnx.Module):
         kernels: Kernels | None = None,
         hidden_states: bool = False,
         unrolling: Unrolling | None = None,
+        packed: bool = False,
     ) -> tuple[Float[Array, "batch targets width"], dict[str, StackOutput]]:
-        """The forward pass up to the output layer: its input states, and each stack's output."""
+        """The forward pass up to the output layer: its input states, and each stack's output.
+
+        In a `packed` row, what follows each end token is read as if it had a row of its own.
+        """
         encoder_key, target_key, decoder_key = split(key, 3)
         options: dict[str, Any] = {
             "threshold": threshold,
@@ -114,7 +119,12 @@ class Transformer(nnx.Module):
         else:
             whole = joined(source, target)
             previous, mask = whole[:, :-1], whole[:, 1:] != PADDING
-        y = self.embed(previous, target_key)
+        positions = None
+        if packed:
+            is_first = previous == self.symbols.end
+            previous = jnp.where(is_first, self.symbols.start, previous)
+            options["documents"], positions = is_first.cumsum(1), _positions_since(is_first)
+        y = self.embed(previous, target_key, positions=positions)
         stacks["decoder"] = self.decoder(y, mask, stacks.get("encoder"), key=decoder_key, **options)
         return self._at_answers(stacks["decoder"].states, source, target), stacks
 
@@ -167,15 +177,22 @@ class Transformer(nnx.Module):
         kernel, dtype = self.embedding.embedding[...].T, self.config.dtype
         return jax.named_scope("output_layer")(lambda x, live: live.linear(x.astype(dtype), kernel))
 
-    def embed(self, ids: Ids, key: Key = None, start: Int[Array, ""] | int = 0) -> States:
-        """`start` is the position of the first token."""
+    def embed(
+        self,
+        ids: Ids,
+        key: Key = None,
+        start: Int[Array, ""] | int = 0,
+        positions: Ids | None = None,
+    ) -> States:
+        """`start` is the position of the first token, unless each token's is given."""
         x = self.embedding(jnp.maximum(ids, 0))
         if self.config.segment_embedding:
             second: Bool[Array, "batch length"] = jnp.cumsum(ids == self.symbols.separator, 1) > 0
             x += self.segments(second.astype(int))
         x *= self.config.width**0.5
         if self.config.absolute_positions:
-            x += sinusoids(start + jnp.arange(ids.shape[1]), self.config.width)[None]
+            table = sinusoids(start + jnp.arange(ids.shape[1]), self.config.width)
+            x += table[None] if positions is None else table[positions]
         return dropout(x, self.config.dropout, row_seeds(key, self.config.dropout, ids.shape))
 
     def _read_pairs(
@@ -207,3 +224,8 @@ def joined(source: Ids, target: Targets) -> Int[Array, "batch length+targets"]:
 
 def _places_after(source: Ids, target: Targets) -> Targets:
     return (source != PADDING).sum(1, keepdims=True) + jnp.arange(target.shape[1])[None]
+
+
+def _positions_since(is_first: Bool[Array, "batch length"]) -> Ids:
+    place = jnp.arange(is_first.shape[1])[None]
+    return place - jax.lax.cummax(jnp.where(is_first, place, 0), axis=1)

@@ -222,6 +222,7 @@ class TrainStep:
             kernels=kernels,
             hidden_states=self.objective.needs_hidden_states,
             unrolling=unrolling,
+            packed=model.symbols.packed,
         )
         loss, correct = output_loss(model, states, target, smoothing, kernels)
         if exits := model.exits(stacks, source, target):

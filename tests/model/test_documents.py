@@ -6,8 +6,9 @@ import pytest
 from flax import nnx
 
 from sut.kernels import select_kernels
-from sut.model import Stack
+from sut.model import PADDING, Stack, VocabSpec
 from sut.model.halting.step_count import step_limits
+from sut.model.weights import abstract_model
 from tests.support import randomised, small_config
 
 LENGTHS = [3, 20, 1, 13]
@@ -49,3 +50,15 @@ def test_logarithmic_steps_follow_the_length_of_a_tokens_document(causal):
     packed = jax.jit(lambda *x: step_limits(config, x[0], causal, x[1]))(MASK, DOCUMENTS)
     apart = np.broadcast_to(step_limits(config, IN_OWN_ROWS, causal), IN_OWN_ROWS.shape)
     np.testing.assert_array_equal(packed[MASK], apart[IN_OWN_ROWS])
+
+
+def test_a_packed_target_gives_the_states_of_its_documents_alone():
+    start, end = 1, 2
+    config = small_config(layout="decoder", steps=2, kernels="reference")
+    model = randomised(abstract_model(config, VocabSpec(9, start, end=end)))
+    target = np.array(
+        [[3, 4, end, 5, 6, 7], [3, 4, end, *[PADDING] * 3], [5, 6, 7, *[PADDING] * 3]]
+    )
+    read = jax.jit(lambda model: model.read_out(np.full((3, 1), start), target, packed=True)[0])
+    packed, first, second = np.asarray(read(model))
+    np.testing.assert_allclose(packed, np.vstack([first[:3], second[:3]]), atol=1e-5)
