@@ -33,6 +33,7 @@ class ExpertsConfig(SectionWithParts):
     top_k: PositiveInt = option(1, "`k`, the experts per token.", fine_tune=True)
     sample_last: bool = option(False, "In training, sample the last of the `k`.", fine_tune=True)
     router: Annotated[str, Chooses("router")] = option("mlp")
+    selection_bias: bool = option(False, "A bias for each expert. `loss.balance=bias` sets it.")
 
     @model_validator(mode="after")
     def _enough_experts(self) -> Self:
@@ -46,6 +47,7 @@ class ExpertsConfig(SectionWithParts):
 
 class AttentionConfig(ExpertsConfig):
     heads: PositiveInt = option(4, "`H`, per expert.", le=2**16)
+    kv_heads: PositiveInt | None = option(None, "For grouped-query attention. Unset, `heads`.")
     head_dim: PositiveInt = option(32, "`D`.", le=2**16)
     positions: Annotated[str, Chooses("position scheme")] = option("relative")
     window: NonNegativeInt = option(8, "`W`, the maximum relative position.", le=2**20)
@@ -62,6 +64,11 @@ class AttentionConfig(ExpertsConfig):
     )
 
     @property
+    def kv_shape(self) -> tuple[int, int]:
+        """Of one token's key, or its value."""
+        return self.kv_heads or self.heads, self.head_dim
+
+    @property
     def reach(self) -> int | None:
         """How far a token sees to each side, in the patterns that compute only that band."""
         return self.pattern_width if self.pattern in ("local", "star") else None
@@ -71,6 +78,14 @@ class AttentionConfig(ExpertsConfig):
         """The longest sequence that a user's own masks cover."""
         masks = own_masks(self.pattern)
         return None if masks is None else masks.shape[1]
+
+    @model_validator(mode="after")
+    def _equal_groups(self) -> Self:
+        if self.kv_heads and self.heads % self.kv_heads:
+            raise ValueError(
+                f"kv_heads={self.kv_heads} does not divide heads={self.heads}. Choose one that does"
+            )
+        return self
 
     @model_validator(mode="after")
     def _a_head_for_each_mask(self) -> Self:
@@ -86,6 +101,7 @@ class AttentionConfig(ExpertsConfig):
 
 class FeedForwardConfig(ExpertsConfig):
     hidden: PositiveInt = option(256, "`F`, per expert.", le=2**24)
+    shared_experts: NonNegativeInt = option(0, "Further experts, which every token takes.", le=64)
     activation: Annotated[str, Chooses("activation")] = option("gelu")
 
 
@@ -117,8 +133,12 @@ class ModelConfig(SectionWithParts):
         fine_tune=True,
     )
     halting_bias: float = option(0.0, "Added to the halting logit.", fine_tune=True)
-    norm: Literal["pre", "post"] = option("post")
+    norm: Literal["pre", "post", "sandwich"] = option("post", "A sandwich has one on each side.")
     norm_type: Annotated[str, Chooses("norm")] = option("layer")
+    norm_epsilon: PositiveFloat = option(1e-5)
+    bias: bool = option(True, "Whether linear layers have biases. Attention's never do.")
+    tie_embeddings: bool = option(True, "Whether a decoder's output layer is the embedding.")
+    scale_embeddings: bool = option(True, "Multiply the embeddings by `√d`.")
     dropout: Rate = option(
         0.0, "On embeddings, residuals, attention, activations and routers.", fine_tune=True
     )

@@ -25,12 +25,13 @@ Sublayer = Callable[..., tuple[States, Routing]]
 
 
 class Residual(nnx.Module):
-    """`norm(h + f(h))` after the sublayer, or `h + f(norm(h))` before it."""
+    """Post-norm is `norm(h + f(h))`, pre-norm `h + f(norm(h))`, and a sandwich norms `f` too."""
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
-        self.pre_norm = config.norm == "pre"
+        self.pre_norm = config.norm != "post"
         self.dropout, self.dtype = config.dropout, config.dtype
         self.norm = make_norm(config, rngs)
+        self.output_norm = make_norm(config, rngs) if config.norm == "sandwich" else None
 
     def enter(self, h: States, live: Live) -> States:
         return live.map(self._sublayer_input, h) if self.pre_norm else h
@@ -54,7 +55,10 @@ class Residual(nnx.Module):
         return gate(old, new, x, live), routing
 
     def _add(self, change: Rows, h: Rows | None, seeds: Seeds | None) -> Rows:
-        change = dropout(change.astype(float if h is None else h.dtype), self.dropout, seeds)
+        change = change.astype(float if h is None else h.dtype)
+        if self.output_norm:
+            change = self.output_norm(change)
+        change = dropout(change, self.dropout, seeds)
         h = change if h is None else h + change
         return h if self.pre_norm else self._normed(h)
 

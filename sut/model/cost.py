@@ -115,7 +115,8 @@ def components(
         if config.pair_encoder != "joint":
             answers = pairs = (answers.sum() + 1) // 2
         outputs = answers.sum() * (symbols.classes or symbols.size)
-    norms = queries + passes + (config.norm == "pre") * (tokens + passes)
+    norms = (queries + passes) * (1 + (config.norm == "sandwich"))
+    norms += (config.norm != "post") * (tokens + passes)
     optional = {
         "norms": (norms, parts.norm),
         "gates": (passes, parts.gate),
@@ -125,8 +126,10 @@ def components(
     features = passes * parts.positions.macs_of_features()
     return {
         "attention_experts": queries * attention.top_k * 2 * width * inner,
-        "feed_forward_experts": passes * feed_forward.top_k * parts.feed_forward_expert,
-        "keys_and_values": projections * 2 * width * inner,
+        "feed_forward_experts": passes
+        * (feed_forward.top_k + feed_forward.shared_experts)
+        * parts.feed_forward_expert,
+        "keys_and_values": projections * 2 * width * math.prod(attention.kv_shape),
         "attention_scores": (scores * inner + positions) * attention.top_k + features,
         "routers": queries * parts.attention_router + passes * parts.feed_forward_router,
         "halting_head": steps * parts.halting,

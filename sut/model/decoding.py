@@ -51,7 +51,7 @@ class CachedDecoder:
 
     def empty_cache(self, positions: int) -> KVCache:
         config, rows = self.stack.config, len(self.rows)
-        shape = (positions, config.layers, rows, config.attention.heads, config.attention.head_dim)
+        shape = (positions, config.layers, rows, *config.attention.kv_shape)
         return KVCache((jnp.zeros(shape, config.dtype),) * 2, jnp.zeros((rows, positions), int))
 
     def extend(

@@ -36,6 +36,13 @@ class ExpertLinear(nnx.Module):
         return ExpertWeights(self.kernel[...], None if self.bias is None else self.bias[...])
 
 
+def remove_biases(module: nnx.Module) -> None:
+    """From each linear layer but a gate's, whose bias is what keeps it closed at first."""
+    for path, layer in nnx.iter_graph(module):
+        if isinstance(layer, nnx.Linear | ExpertLinear) and "gate" not in path:
+            layer.bias = nnx.data(None)
+
+
 def dense(
     layer: nnx.Linear, x: Float[Array, "batch length inputs"], live: Live
 ) -> Float[Array, "batch length outputs"]:

@@ -9,7 +9,6 @@ from sut.config import ModelConfig
 from sut.model.part import ModelPart
 
 Rows = Float[Array, "*rows width"]
-EPSILON = 1e-5
 
 
 class Norm(ModelPart):
@@ -20,6 +19,7 @@ class Norm(ModelPart):
 
     def __init__(self, config: ModelConfig, *, rngs: nnx.Rngs) -> None:
         self.width, self.settings = config.width, config.settings_of(type(self))
+        self.epsilon = config.norm_epsilon
         self.setup(rngs)
 
     def __call__(self, x: Rows) -> Rows:
@@ -35,7 +35,7 @@ class RMSNorm(Norm):
     def __call__(self, x: Rows) -> Rows:
         x = x.astype(float)
         mean_square = jnp.square(x).mean(-1, keepdims=True)
-        return x * (jax.lax.rsqrt(mean_square + EPSILON) * _as_row(self.scale, x))
+        return x * (jax.lax.rsqrt(mean_square + self.epsilon) * _as_row(self.scale, x))
 
 
 class LayerNorm(RMSNorm):

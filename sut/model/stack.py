@@ -16,6 +16,7 @@ from sut.model.attention.patterns import Layer
 from sut.model.block import Block, States
 from sut.model.depth import Unrolling
 from sut.model.dropout import Key, fold_in
+from sut.model.experts import remove_biases
 from sut.model.halting.loop import HaltingLoop, Looped, Step
 from sut.model.halting.rules import halting_probability
 from sut.model.halting.step_count import step_limits
@@ -62,10 +63,12 @@ class Stack(nnx.Module):
         self.config, self.causal = config, causal
         self.blocks = blocks(config.group if config.tied else config.steps)
         self.loop = HaltingLoop.of(config, rngs)
-        self.final_norm = make_norm(config, rngs) if config.norm == "pre" else None
+        self.final_norm = make_norm(config, rngs) if config.norm != "post" else None
         self.prelude, self.coda = blocks(config.prelude), blocks(config.coda)
         self.injection = Injection.chosen(config, "injection", rngs)
         self.step_embedding = StepEmbedding.chosen(config, "step_embedding", rngs)
+        if not config.bias:
+            remove_biases(self)
 
     def __call__(
         self,

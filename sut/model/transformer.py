@@ -15,6 +15,7 @@ from sut.kernels.arrays import keep_rows
 from sut.model.block import States
 from sut.model.depth import Unrolling
 from sut.model.dropout import Key, dropout, row_seeds, split
+from sut.model.experts import remove_biases
 from sut.model.outputs import Exits, ModelOutput, StackOutput
 from sut.model.pairs import PairEncoder, Sides
 from sut.model.parameters import embedding, linear
@@ -58,6 +59,10 @@ class Transformer(nnx.Module):
         self.pair_encoder = PairEncoder.chosen(config, "pair_encoder", rngs)
         if self.pair_encoder and symbols.separator is None:
             raise ValueError("pair_encoder needs the id of a separator")
+        if "decoder" in config.stacks and not config.tie_embeddings:
+            self.output_embedding = embedding(symbols.size, config.width, rngs=rngs)
+        if not config.bias:
+            remove_biases(self)
 
     def __call__(
         self,
@@ -172,9 +177,15 @@ class Transformer(nnx.Module):
             unrolling=unrolling,
         )
 
+    @property
+    def output_weights(self) -> Float[Array, "choices width"]:
+        """Of a decoder's output layer."""
+        layer = self.embedding if self.config.tie_embeddings else self.output_embedding
+        return layer.embedding[...]
+
     def output_layer(self) -> Callable[[States, Live], Float[Array, "batch length choices"]]:
         """The function from states to logits. Get it outside a loop, since it transposes."""
-        kernel, dtype = self.embedding.embedding[...].T, self.config.dtype
+        kernel, dtype = self.output_weights.T, self.config.dtype
         return jax.named_scope("output_layer")(lambda x, live: live.linear(x.astype(dtype), kernel))
 
     def embed(
@@ -189,7 +200,8 @@ class Transformer(nnx.Module):
         if self.config.segment_embedding:
             second: Bool[Array, "batch length"] = jnp.cumsum(ids == self.symbols.separator, 1) > 0
             x += self.segments(second.astype(int))
-        x *= self.config.width**0.5
+        if self.config.scale_embeddings:
+            x *= self.config.width**0.5
         if self.config.absolute_positions:
             table = sinusoids(start + jnp.arange(ids.shape[1]), self.config.width)
             x += table[None] if positions is None else table[positions]

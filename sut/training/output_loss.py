@@ -41,7 +41,7 @@ def output_loss(
             states, embedding.T, target, size, smoothing
         )
 
-    embedding, size = model.embedding.embedding[...], model.symbols.size
+    embedding, size = model.output_weights, model.symbols.size
     states = states.astype(model.config.dtype)
     chunks = max(1, -(-target.size * size * states.dtype.itemsize // LOGIT_BYTES_AT_ONCE))
     if chunks > 1:  # Otherwise a GPU's compiler pads a copy of each chunk's logits.

@@ -42,7 +42,8 @@ class DotProduct(NamedTuple):
         """Axes: group, query position i, expert slot k, head, head dimension, key position j."""
         q = queries * self.config.head_dim**-0.5
         keys = _with_places(read)
-        scores = jnp.einsum("gikhd,gjhd->ghikj", q, keys.memory.keys, preferred_element_type=float)
+        k, v = (jnp.repeat(x, q.shape[3] // x.shape[2], axis=2) for x in keys.memory[:2])
+        scores = jnp.einsum("gikhd,gjhd->ghikj", q, k, preferred_element_type=float)
         if self.relative is not None:
             places = read.mask.shape[1] if isinstance(read, KeyValues) else read.places
             scores += relative_scores(q, self.relative.astype(q.dtype), position, places)
@@ -62,7 +63,7 @@ class DotProduct(NamedTuple):
         if seeds is not None:
             by_query, counter = weights.swapaxes(1, 2), self._counter(q, keys)
             weights = dropout(by_query, self.dropout, seeds, counter).swapaxes(1, 2)
-        return jnp.einsum("ghikj,gjhd->gikhd", weights.astype(q.dtype), keys.memory.values)
+        return jnp.einsum("ghikj,gjhd->gikhd", weights.astype(q.dtype), v)
 
     @property
     def pattern(self) -> str:

@@ -1,5 +1,7 @@
 """Mixture of multi-head attention: shared keys and values, and a query and output per expert."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -37,9 +39,10 @@ class Attention(nnx.Module):
         self.dropout = dropout
         self.dtype = dtype
         inner = config.heads * config.head_dim
+        kv_inner = math.prod(config.kv_shape)
         self.router = make_router(width, config, dropout=dropout, dtype=dtype, rngs=rngs)
-        self.key = linear(width, inner, use_bias=False, dtype=dtype, rngs=rngs)
-        self.value = linear(width, inner, use_bias=False, dtype=dtype, rngs=rngs)
+        self.key = linear(width, kv_inner, use_bias=False, dtype=dtype, rngs=rngs)
+        self.value = linear(width, kv_inner, use_bias=False, dtype=dtype, rngs=rngs)
         self.query = ExpertLinear(config.experts, width, inner, use_bias=False, rngs=rngs)
         self.out = ExpertLinear(config.experts, inner, width, use_bias=False, rngs=rngs)
         scheme = config.part("positions")
@@ -87,7 +90,7 @@ class Attention(nnx.Module):
         return KeyValues(keys, values, old.mask)
 
     def empty_kv(self, mask: Bool[Array, "batch positions"]) -> KeyValues:
-        zeros = jnp.zeros((*mask.shape, self.config.heads, self.config.head_dim), self.dtype)
+        zeros = jnp.zeros((*mask.shape, *self.config.kv_shape), self.dtype)
         return KeyValues(zeros, zeros, mask)
 
     def _dot_product(self, layer: Layer) -> DotProduct:
@@ -107,7 +110,7 @@ class Attention(nnx.Module):
         )
 
     def _split_heads(self, x: Float[Array, "... inner"]) -> Float[Array, "... heads head_dim"]:
-        return x.reshape(*x.shape[:-1], self.config.heads, self.config.head_dim)
+        return x.reshape(*x.shape[:-1], -1, self.config.head_dim)
 
 
 def _overwrite(_: list[Array], new: list[Array]) -> list[Array]:
