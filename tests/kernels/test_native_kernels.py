@@ -193,11 +193,24 @@ def test_geometric_attention_matches_the_equations(length, causal, rate):
     assert_close(both_passes(ours, *arrays), both_passes(expected, *arrays))
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_takes_grouped_heads_and_documents(causal):
+    live, mask = some(3, 61), some(3, 61, 1)[..., 0]
+    documents = np.cumsum(seeds(3, 61) % 9 == 0, axis=1, dtype=np.int32)
+
+    def attend(kernels, q, keys, values, table):
+        attended = Attended(keys, values, mask, table, documents=documents)
+        return keep_rows(live, kernels(live).attend(q, attended, AttentionOptions(0, causal)))
+
+    arrays = (normal(3, 61, 2, 6, 8), *normal(2, 3, 61, 2, 8), normal(6, 8, 5))
+    assert_close(*(both_passes(partial(attend, x), *arrays) for x in (Native, Reference)))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_attention_reads_a_cache_in_place(dtype):
     live, mask = np.ones((4, 1), bool), np.arange(20)[None].repeat(4, 0) <= 17
     entries = np.random.default_rng(0).integers(30, size=(4, 20), dtype=np.int32)
-    cache, table = jnp.asarray(normal(2, 30, 2, 8), dtype), normal(2, 8, 5)
+    cache, table = jnp.asarray(normal(2, 30, 2, 8), dtype), normal(4, 8, 5)
 
     def ours(q, newest):
         attended = Attended(*cache, mask, table, entries, tuple(newest))
@@ -205,9 +218,9 @@ def test_attention_reads_a_cache_in_place(dtype):
 
     def expected(q, newest):
         whole = cache.astype(float)[:, entries].at[:, :, 17:18].set(newest)
-        return plain_attention(q, *whole, table, mask, 17, True, 0, None)
+        return plain_attention(q, *whole.repeat(2, axis=3), table, mask, 17, True, 0, None)
 
-    arrays = (normal(4, 1, 3, 2, 8), normal(2, 4, 1, 2, 8))
+    arrays = (normal(4, 1, 3, 4, 8), normal(2, 4, 1, 2, 8))
     assert_close(both_passes(ours, *arrays), both_passes(expected, *arrays))
 
 

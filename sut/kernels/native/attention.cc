@@ -15,12 +15,12 @@ constexpr float kHidden = -1e30f;
 
 enum Input {
   kLive, kStart, kSeeds, kQueries, kKeys, kValues, kMask, kRelative, kDirections,
-  kEntries, kNewestKeys, kNewestValues, kInputCount,
+  kEntries, kNewestKeys, kNewestValues, kDocuments, kInputCount,
 };
 
 struct Problem {
   const Array* inputs;
-  Size batch, length, k, heads, dim, positions, offsets, start;
+  Size batch, length, k, heads, kv_heads, dim, positions, offsets, start;
   bool causal, geometric;
   std::uint32_t dropout_threshold;
   float dropout_scale;
@@ -31,6 +31,8 @@ struct Problem {
             "queries to be [batch, length, k, heads, head_dim], each above 0");
     batch = queries.shape[0], length = queries.shape[1], k = queries.shape[2];
     heads = queries.shape[3], dim = queries.shape[4];
+    kv_heads = keys.rank > 2 ? keys.shape[keys.rank - 2] : 0;
+    Require(kv_heads > 0 && heads % kv_heads == 0, "keys to have heads that divide the queries'");
     positions = inputs[kMask].rank == 2 ? inputs[kMask].shape[1] : 0;
     offsets = relative.rank == 3 ? relative.shape[2] : 0;
     Require(inputs[kLive].Is(Type::kBool, {batch, length}), "live to be [batch, length]");
@@ -45,26 +47,29 @@ struct Problem {
                 (!offsets && inputs[kDirections].Is(Type::kFloat, {batch, length, 2, heads})),
             "directions to be [batch, length, 2, heads], and not to come with relative");
     if (inputs[kEntries].absent()) {
-      Require(keys.Is(Type::kFloat, {batch, positions, heads, dim}),
-              "keys to be [batch, positions, heads, head_dim]");
+      Require(keys.Is(Type::kFloat, {batch, positions, kv_heads, dim}),
+              "keys to be [batch, positions, kv_heads, head_dim]");
     } else {
       Require(inputs[kEntries].Is(Type::kInt, {batch, positions}),
               "entries to be [batch, positions]");
-      Require(keys.size > 0 && keys.rank == 3 && keys.Is(keys.type, {keys.shape[0], heads, dim}) &&
+      Require(keys.size > 0 && keys.Is(keys.type, {keys.shape[0], kv_heads, dim}) &&
                   (keys.type == Type::kFloat || keys.type == Type::kBfloat16),
-              "keys to be [entries, heads, head_dim]");
+              "keys to be [entries, kv_heads, head_dim]");
     }
     Require(inputs[kValues].IsLike(keys), "values to be like keys");
     for (const Input newest : {kNewestKeys, kNewestValues}) {
-      Require(inputs[newest].absent() || inputs[newest].Is(Type::kFloat, {batch, 1, heads, dim}),
-              "newest to be [batch, 1, heads, head_dim]");
+      Require(inputs[newest].absent() || inputs[newest].Is(Type::kFloat, {batch, 1, kv_heads, dim}),
+              "newest to be [batch, 1, kv_heads, head_dim]");
     }
+    Require(inputs[kDocuments].absent() || inputs[kDocuments].Is(Type::kInt, {batch, positions}),
+            "documents to be [batch, positions]");
     start = *inputs[kStart].As<std::int32_t>();
     causal = call.settings[0];
     dropout_threshold = call.settings[1];
     dropout_scale = Load<float>(call.settings + 2);
   }
 
+  Size Group() const { return heads / kv_heads; }  // The query heads that share a key.
   Size Macs() const { return 4 * batch * length * k * heads * dim * (positions + offsets); }
 };
 
@@ -84,7 +89,7 @@ class Head {
         {values_t_, dim, positions},  {d_keys_, positions, dim},   {d_values_, positions, dim},
         {table_, dim, offsets},       {table_t_, offsets, dim},    {q_, kTile, dim},
         {y_, kTile, dim},             {weights_, kTile, positions}, {d_scores_, kTile, positions},
-        {by_offset_, kTile + 1, margined}, {real_, 1, positions},
+        {by_offset_, kTile + 1, margined}, {real_, 1, positions}, {documents_, 1, positions},
         {matches_, p_.geometric ? kTile : 0, positions},
     };
     Size floats = 0;
@@ -137,15 +142,17 @@ class Head {
       for (Size r = 0; r < count_; ++r) Scale(dq + rows_[r].place, y_[r], p_.dim, scale_);
     });
     for (Size j = 0; j < p_.positions; ++j) {
-      const Size place = ((sequence * p_.positions + j) * p_.heads + head_) * p_.dim;
-      CopyOrAdd(dk.As() + place, d_keys_[j], p_.dim, dk.adds);
-      CopyOrAdd(dv.As() + place, d_values_[j], p_.dim, dv.adds);
+      const Size place = ((sequence * p_.positions + j) * p_.kv_heads + kv_head_) * p_.dim;
+      const bool follows = head_ % p_.Group();  // Earlier heads of its group have written there.
+      CopyOrAdd(dk.As() + place, d_keys_[j], p_.dim, dk.adds || follows);
+      CopyOrAdd(dv.As() + place, d_values_[j], p_.dim, dv.adds || follows);
     }
   }
 
  private:
   struct Query {
     Size place, token, slot, position;
+    std::int32_t document;
   };
   enum Side { kRight, kLeft };
 
@@ -169,7 +176,7 @@ class Head {
           Prefetch(result + place, p_.dim);
           if (backward) Prefetch(dy + place, p_.dim);
           Prefetch(p_.inputs[kQueries].As() + place + kTile * p_.heads * p_.dim, p_.dim);
-          rows_[count_++] = {place, token, slot, p_.start + i};
+          rows_[count_++] = {place, token, slot, p_.start + i, Document(sequence, p_.start + i)};
           if (count_ == kTile) flush();
         } else if (backward) {
           Clear(result + place, p_.dim);
@@ -185,6 +192,7 @@ class Head {
     for (filled_ = p_.positions; filled_ && !mask[filled_ - 1];) --filled_;
     Clear(real_.at, real_.stride);
     for (Size j = 0; j < filled_; ++j) {
+      Store(documents_.at + j, Document(sequence, j));
       if ((real_.at[j] = mask[j])) {
         ReadEntry(keys_[j], p_.inputs[kKeys], p_.inputs[kNewestKeys], sequence, j);
         ReadEntry(values_[j], p_.inputs[kValues], p_.inputs[kNewestValues], sequence, j);
@@ -196,15 +204,20 @@ class Head {
     if (backward) CopyTransposed(values_t_, values_.at, values_.stride, filled_, p_.dim);
   }
 
+  std::int32_t Document(Size sequence, Size position) const {
+    const auto* all = p_.inputs[kDocuments].As<std::int32_t>();
+    return all ? all[sequence * p_.positions + std::clamp<Size>(position, 0, p_.positions - 1)] : 0;
+  }
+
   void ReadEntry(float* target, const Array& all, const Array& newest, Size sequence, Size j) const {
     if (j == p_.start && newest.size) {
-      return Copy(target, newest.As() + (sequence * p_.heads + head_) * p_.dim, p_.dim);
+      return Copy(target, newest.As() + (sequence * p_.kv_heads + kv_head_) * p_.dim, p_.dim);
     }
     Size entry = sequence * p_.positions + j;
     if (const auto* entries = p_.inputs[kEntries].As<std::int32_t>()) {
       entry = std::clamp<Size>(entries[entry], 0, all.shape[0] - 1);
     }
-    const Size place = (entry * p_.heads + head_) * p_.dim;
+    const Size place = (entry * p_.kv_heads + kv_head_) * p_.dim;
     if (all.type == Type::kFloat) return Copy(target, all.As() + place, p_.dim);
     const std::uint16_t* halves = all.As<std::uint16_t>() + place;
     for (Size d = 0; d < p_.dim; ++d) Store(target + d, std::uint32_t(halves[d]) << 16);
@@ -213,7 +226,8 @@ class Head {
   // Which keys, from j on, a query sees.
   Ints Visible(const Query& query, Size j) const {
     const std::int32_t last = p_.causal ? query.position : p_.positions;
-    return (Load(real_.at + j) != 0) & (Counting(j) <= last);
+    const Ints is_own = Load<Ints>(documents_.at + j) == query.document;
+    return (Load(real_.at + j) != 0) & (Counting(j) <= last) & is_own;
   }
 
   // Where a row by offset has the keys from j on, if any of them lies within the window.
@@ -360,11 +374,11 @@ class Head {
   }
 
   const Problem& p_;
-  const Size head_;
+  const Size head_, kv_head_ = head_ / p_.Group();
   const float scale_ = 1 / std::sqrt(float(p_.dim));
   // A name that ends in _t is a transpose.
   Matrix keys_, values_, keys_t_, values_t_, d_keys_, d_values_, table_, table_t_;
-  Matrix q_, y_, weights_, d_scores_, by_offset_, real_, matches_;
+  Matrix q_, y_, weights_, d_scores_, by_offset_, real_, documents_, matches_;
   Query rows_[kTile];
   Size count_ = 0;              // Of the tile's queries.
   Size filled_ = 0, reach_ = 0;  // The keys that were read, and those that the tile may see.
@@ -402,13 +416,16 @@ void AttentionGradient(const Call& call) {
   const Size runs = std::min(Ceil(p.batch * p.length, 64), std::min(p.batch, kMostRuns));
   const Size table = p.offsets * p.dim;
   const Buffer<float> d_tables(runs * p.heads * table, 0);
-  RunTasks(call.pool, ThreadsFor(call.pool, p.Macs()), runs * p.heads, [&](Size task, bool) {
-    const Size run = task / p.heads;
-    Head head(p, task % p.heads);
-    head.BeginBackward();
-    for (Size s = p.batch * run / runs; s < p.batch * (run + 1) / runs; ++s) {
-      head.Backward(s, inputs.back().As(), results[0].As(), results[1], results[2],
-                    {d_tables.data() + task * table, p.dim}, results[4].As());
+  RunTasks(call.pool, ThreadsFor(call.pool, p.Macs()), runs * p.kv_heads, [&](Size task, bool) {
+    const Size run = task / p.kv_heads;
+    // The heads of a group add to the same keys' gradients, so they take turns.
+    for (Size turn = task * p.Group(); turn < (task + 1) * p.Group(); ++turn) {
+      Head head(p, turn % p.heads);
+      head.BeginBackward();
+      for (Size s = p.batch * run / runs; s < p.batch * (run + 1) / runs; ++s) {
+        head.Backward(s, inputs.back().As(), results[0].As(), results[1], results[2],
+                      {d_tables.data() + turn * table, p.dim}, results[4].As());
+      }
     }
   });
   for (Size run = 1; run < runs; ++run) {

@@ -28,12 +28,12 @@ class _Inputs(NamedTuple):
     entries: Any
     newest_keys: Any
     newest_values: Any
+    documents: Any
 
 
 def fits(queries: Queries, attended: Attended, options: AttentionOptions) -> bool:
-    is_grouped = attended.keys.shape[-2] != queries.shape[3]
     is_empty = not queries.size or not attended.mask.size
-    return not (is_grouped or is_empty) and options.window is None and attended.documents is None
+    return not is_empty and options.window is None
 
 
 def attend(
@@ -45,13 +45,14 @@ def attend(
     """In float32. Dead tokens' rows of the result are left unwritten."""
     start, causal, _, dropout, seeds = options
     attended.check(queries.shape, live.shape)
-    keys, values, mask, relative, entries, newest, directions, _ = attended
+    keys, values, mask, relative, entries, newest, directions, documents = attended
     wide = partial(jax.tree.map, lambda x: jnp.asarray(x, jnp.float32))
     if entries is None or keys.dtype != jnp.bfloat16:  # A cache is too large to copy.
         keys, values = wide((keys, values))
     inputs = _Inputs(
         *(live, jnp.asarray(start, jnp.int32), seeds, wide(queries), keys, values, mask),
         *(wide(relative), wide(directions), entries, *wide(newest or (None, None))),
+        None if documents is None else jnp.asarray(documents, jnp.int32),
     )
     as_words = (
         np.uint32(threshold(dropout)).view(np.int32),
