@@ -5,11 +5,16 @@ from sut.config.registry import register
 from sut.data.batching import Batch
 from sut.data.examples import Examples, Sequences
 from sut.errors import UserError
+from sut.kernels import Live
 from sut.model import PADDING, VocabSpec
 from sut.model.activations import Activation
+from sut.model.attention.layer import Attention, AttentionSublayer
 from sut.model.attention.positions import PositionScheme
+from sut.model.block import Block
 from sut.model.depth import DepthSampler
+from sut.model.experts import dense
 from sut.model.extra_loss import BatchLoss, ExtraLoss, ForwardPass, Mean
+from sut.model.feed_forward import FeedForward, FeedForwardSublayer
 from sut.model.gates import Gate
 from sut.model.halting.rules import Halting, HaltingRule, StickBreaking
 from sut.model.norms import Norm
@@ -27,8 +32,11 @@ from sut.training.trackers import Tracker, scalars
 __all__ = [
     "PADDING",
     "Activation",
+    "Attention",
+    "AttentionSublayer",
     "Batch",
     "BatchLoss",
+    "Block",
     "Config",
     "DepthSampler",
     "Description",
@@ -36,6 +44,8 @@ __all__ = [
     "Event",
     "Examples",
     "ExtraLoss",
+    "FeedForward",
+    "FeedForwardSublayer",
     "ForwardPass",
     "Gate",
     "Halting",
@@ -43,6 +53,7 @@ __all__ = [
     "HeldOut",
     "Injection",
     "LinearRouter",
+    "Live",
     "Mean",
     "Norm",
     "Optimizer",
@@ -61,6 +72,7 @@ __all__ = [
     "Verdict",
     "VocabSpec",
     "WordTask",
+    "dense",
     "linear",
     "parameter",
     "pick",

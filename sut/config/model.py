@@ -46,6 +46,7 @@ class ExpertsConfig(SectionWithParts):
 
 
 class AttentionConfig(ExpertsConfig):
+    sublayer: Annotated[str, Chooses("attention sublayer")] = option("standard")
     heads: PositiveInt = option(4, "`H`, per expert.", le=2**16)
     kv_heads: PositiveInt | None = option(None, "For grouped-query attention. Unset, `heads`.")
     head_dim: PositiveInt = option(32, "`D`.", le=2**16)
@@ -100,6 +101,7 @@ class AttentionConfig(ExpertsConfig):
 
 
 class FeedForwardConfig(ExpertsConfig):
+    sublayer: Annotated[str, Chooses("feed-forward sublayer")] = option("standard")
     hidden: PositiveInt = option(256, "`F`, per expert.", le=2**24)
     shared_experts: NonNegativeInt = option(0, "Further experts, which every token takes.", le=64)
     activation: Annotated[str, Chooses("activation")] = option("gelu")
@@ -152,6 +154,7 @@ class ModelConfig(SectionWithParts):
     pair_encoder: Annotated[str, Chooses("pair encoder")] = option(
         "joint", "How a classifier reads two inputs."
     )
+    block: Annotated[str, Chooses("block")] = option("standard")
     attention: AttentionConfig = AttentionConfig()
     feed_forward: FeedForwardConfig = FeedForwardConfig()
     kernels: Annotated[BackEnd, BeforeValidator(_back_end)] = option(

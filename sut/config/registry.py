@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 # By kind and name. Each is imported when it is first needed, so that a name needs no JAX.
 BUILT_IN = {
+    "block": {"standard": "sut.model.block:Block"},
+    "attention sublayer": {"standard": "sut.model.attention.layer:Attention"},
+    "feed-forward sublayer": {"standard": "sut.model.feed_forward:FeedForward"},
     "router": {
         "mlp": "sut.model.router:Router",
         "linear": "sut.model.router:LinearRouter",

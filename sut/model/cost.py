@@ -1,6 +1,5 @@
 """Multiply-accumulates (MACs) of the matrix products that an input needs."""
 
-import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from sut.model.halting.step_count import step_limits
 from sut.model.pairs import PairEncoder, Sides
 from sut.model.part import matrix_macs
 from sut.model.step_inputs import Injection
+from sut.model.sublayer import Sublayer
 
 # The steps that each token took, and 0 at padding. A decoder's may be those of a whole beam.
 Depths = Int[np.ndarray, "batch *beam length"]
@@ -29,7 +29,10 @@ class _Parts(NamedTuple):
 
     attention_router: int
     feed_forward_router: int
-    feed_forward_expert: int
+    attention: int
+    keys_and_values: int
+    feed_forward: int
+    block: int
     halting: int
     norm: int
     positions: PositionScheme
@@ -81,7 +84,7 @@ def components(
     config: ModelConfig, symbols: VocabSpec, depths: Mapping[str, _WideDepths]
 ) -> dict[str, Any]:
     """Works on NumPy arrays and on traced ones."""
-    width, attention, feed_forward = config.width, config.attention, config.feed_forward
+    width, attention = config.width, config.attention
     inner, parts = attention.heads * attention.head_dim, _parts(config, generation())
     lengths = {name: _lengths(depth) for name, depth in depths.items()}
     depths = {name: depth.reshape(len(depth), -1) for name, depth in depths.items()}
@@ -118,6 +121,7 @@ def components(
     norms = (queries + passes) * (1 + (config.norm == "sandwich"))
     norms += (config.norm != "post") * (tokens + passes)
     optional = {
+        "blocks": (passes, parts.block),
         "norms": (norms, parts.norm),
         "gates": (passes, parts.gate),
         "injection": (injected, parts.injection),
@@ -125,11 +129,9 @@ def components(
     }
     features = passes * parts.positions.macs_of_features()
     return {
-        "attention_experts": queries * attention.top_k * 2 * width * inner,
-        "feed_forward_experts": passes
-        * (feed_forward.top_k + feed_forward.shared_experts)
-        * parts.feed_forward_expert,
-        "keys_and_values": projections * 2 * width * math.prod(attention.kv_shape),
+        "attention_experts": queries * parts.attention,
+        "feed_forward_experts": passes * parts.feed_forward,
+        "keys_and_values": projections * parts.keys_and_values,
         "attention_scores": (scores * inner + positions) * attention.top_k + features,
         "routers": queries * parts.attention_router + passes * parts.feed_forward_router,
         "halting_head": steps * parts.halting,
@@ -144,7 +146,7 @@ def _parts(config: ModelConfig, _generation: int) -> _Parts:
     def build() -> tuple[Block, HaltingLoop, Injection | None, PairEncoder | None]:
         rngs = nnx.Rngs(0)
         return (
-            Block(config, rngs=rngs),
+            config.part("block")(config, rngs=rngs),
             HaltingLoop.of(config, rngs),
             Injection.chosen(config, "injection", rngs),
             PairEncoder.chosen(config, "pair_encoder", rngs),
@@ -152,17 +154,24 @@ def _parts(config: ModelConfig, _generation: int) -> _Parts:
 
     block, loop, injection, pair_encoder = nnx.eval_shape(build)
     attention, feed_forward = block.self_attention, block.feed_forward
-    layers = (feed_forward.up, feed_forward.down)
     assert attention.positions is not None
     return _Parts(
-        attention.router.macs() if config.attention.experts > 1 else 0,
-        feed_forward.router.macs() if config.feed_forward.experts > 1 else 0,
-        sum(math.prod(x.kernel.shape[1:]) for x in layers) + feed_forward.activation.macs(),
+        _router_macs(attention),
+        _router_macs(feed_forward),
+        attention.macs() - attention.kv_macs(),
+        attention.kv_macs(),
+        feed_forward.macs(),
+        block.macs(),
         matrix_macs(loop.head) + loop.rule.macs(),
         block.residuals["feed_forward"].norm.macs(),
         attention.positions,
         *(part.macs() if part else 0 for part in (block.gate, injection, pair_encoder)),
     )
+
+
+def _router_macs(sublayer: Sublayer) -> int:
+    router = getattr(sublayer, "router", None)
+    return router.macs() if router and sublayer.config.experts > 1 else 0
 
 
 def _lengths(depth: _WideDepths) -> Any:

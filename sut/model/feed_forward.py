@@ -5,58 +5,61 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from sut.config import FeedForwardConfig
 from sut.kernels import Experts, Live, Pairs
 from sut.kernels.hashing import Seeds
 from sut.model.activations import Activation
 from sut.model.dropout import Key, dropout, row_seeds, split
 from sut.model.experts import ExpertLinear
 from sut.model.router import Routing, make_router
+from sut.model.sublayer import Sublayer
 
 States = Float[Array, "batch length width"]
 
 
-class _Shared(nnx.Module):
-    """An expert that every token takes, with a gate of 1 (Dai et al., 2024)."""
+class FeedForwardSublayer(Sublayer):
+    """Works on each token by itself. A subclass gives `setup` and `__call__`."""
 
-    def __init__(self, width: int, inputs: int, hidden: int, rngs: nnx.Rngs) -> None:
-        self.up = ExpertLinear(1, width, inputs, use_bias=True, rngs=rngs)
-        self.down = ExpertLinear(1, hidden, width, use_bias=True, rngs=rngs)
+    kind = "feed-forward sublayer"
+    needs = ("__call__",)
+
+    def __call__(self, x: States, live: Live, key: Key = None) -> tuple[States, Routing | None]:
+        """What is added to the residual stream, and what any router did."""
+        raise NotImplementedError
 
 
-class FeedForward(nnx.Module):
-    def __init__(
-        self,
-        width: int,
-        config: FeedForwardConfig,
-        *,
-        dropout: float = 0.0,
-        dtype: str = "float32",
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.dropout = dropout
-        self.dtype = dtype
-        self.router = make_router(width, config, dropout=dropout, dtype=dtype, rngs=rngs)
+class FeedForward(FeedForwardSublayer):
+    def setup(self, rngs: nnx.Rngs) -> None:
+        width, config = self.width, self.config
+        self.router = make_router(width, config, dropout=self.dropout, dtype=self.dtype, rngs=rngs)
         self.activation: Activation = config.part("activation")(config, rngs=rngs)
         inputs = config.hidden * self.activation.inputs_per_unit
-        self.up = ExpertLinear(config.experts, width, inputs, use_bias=True, rngs=rngs)
-        self.down = ExpertLinear(config.experts, config.hidden, width, use_bias=True, rngs=rngs)
-        self.shared = nnx.List(
-            [_Shared(width, inputs, config.hidden, rngs) for _ in range(config.shared_experts)]
-        )
+
+        def layers(experts: int) -> dict[str, ExpertLinear]:
+            return {
+                "up": ExpertLinear(experts, width, inputs, use_bias=True, rngs=rngs),
+                "down": ExpertLinear(experts, config.hidden, width, use_bias=True, rngs=rngs),
+            }
+
+        self.up, self.down = layers(config.experts).values()
+        self.shared = nnx.List([nnx.Dict(layers(1)) for _ in range(config.shared_experts)])
 
     def __call__(self, x: States, live: Live, key: Key = None) -> tuple[States, Routing]:
         router_key, dropout_key, *shared_keys = split(key, 2 + len(self.shared))
         routing = self.router(x, live, router_key)
         y = self.mix(x, routing, live, dropout_key)
-        everyone = Routing(None, jnp.ones((*x.shape[:2], 1)), None)
+        # Every token takes each shared expert, with a gate of 1 (Dai et al., 2024).
         for expert, own_key in zip(self.shared, shared_keys, strict=True):
-            y = live.map(jnp.add, y, self._run(expert.up, expert.down, x, everyone, live, own_key))
+            everyone = Routing(None, jnp.ones((*x.shape[:2], 1)), None)
+            shared = self._run(expert["up"], expert["down"], x, everyone, live, own_key)
+            y = live.map(jnp.add, y, shared)
         return y, routing
 
     def mix(self, x: States, routing: Routing, live: Live, key: Key = None) -> States:
         """The gated sum of the experts that `routing` chose."""
         return self._run(self.up, self.down, x, routing, live, key)
+
+    def macs(self) -> int:
+        return super().macs() + (self.config.top_k + len(self.shared)) * self.activation.macs()
 
     @jax.named_scope("feed_forward")
     def _run(
@@ -68,10 +71,11 @@ class FeedForward(nnx.Module):
         live: Live,
         key: Key,
     ) -> States:
-        experts = Experts([up.weights, down.weights], self._activate)
         seeds = row_seeds(key, self.dropout, routing.gates.shape)
         pairs = Pairs(x[:, :, None].astype(self.dtype), routing.gates, seeds)
-        return live.map_experts(experts, routing.chosen, pairs)
+        return live.map_experts(
+            Experts([up.weights, down.weights], self._activate), routing.chosen, pairs
+        )
 
     def _activate(
         self, x: Float[Array, "*rows inputs"], seeds: Seeds | None

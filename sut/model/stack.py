@@ -57,7 +57,7 @@ class Stack(nnx.Module):
         self, config: ModelConfig, *, causal: bool = False, cross: bool = False, rngs: nnx.Rngs
     ) -> None:
         def blocks(count: int) -> nnx.List[Block]:
-            new = partial(Block, config, causal=causal, cross=cross, rngs=rngs)
+            new = partial(config.part("block"), config, causal=causal, cross=cross, rngs=rngs)
             return nnx.List([new() for _ in range(count)])
 
         self.config, self.causal = config, causal
