@@ -123,6 +123,9 @@ class ModelConfig(SectionWithParts):
     group: PositiveInt = option(1, "Blocks in each step.", le=2**10)
     coda: NonNegativeInt = option(0, "Blocks after the loop.", le=2**10)
     tied: bool = option(True, "Share weights between steps. Halting needs this.")
+    adapter_rank: NonNegativeInt = option(
+        0, "Of each step's low-rank change to the tied weights.", le=2**20
+    )
     halting: bool = option(True, "Let tokens stop early.", eval=Condition.WEIGHTLESS_RULE)
     halting_rule: Annotated[str, Chooses("halting rule")] = option(
         "stick-breaking", "Choosing one turns halting on.", eval=Condition.WEIGHTLESS_RULE
@@ -186,6 +189,11 @@ class ModelConfig(SectionWithParts):
             raise ValueError(
                 "tied=false gives each step a block of its own. "
                 "Leave out model.prelude, group, coda and log_steps"
+            )
+        if self.adapter_rank and not self.tied:
+            raise ValueError(
+                f"adapter_rank={self.adapter_rank} changes tied weights, and an untied model has "
+                "none. Set it to 0"
             )
         if not self.tied and self.steps > MAX_UNTIED_STEPS:
             raise ValueError(

@@ -1,5 +1,6 @@
 """Multiply-accumulates (MACs) of the matrix products that an input needs."""
 
+from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from jaxtyping import Array, Int, Real
 from sut.config import AttentionConfig, ModelConfig
 from sut.config.registry import generation
 from sut.model import Block, HaltingLoop, VocabSpec
+from sut.model.adapters import make_adapters
 from sut.model.attention.positions import PositionScheme
 from sut.model.halting.step_count import step_limits
 from sut.model.pairs import PairEncoder, Sides
@@ -39,6 +41,7 @@ class _Parts(NamedTuple):
     gate: int
     injection: int
     pair_encoder: int
+    adapters: dict[str, int]
 
 
 def count_macs(config: ModelConfig, symbols: VocabSpec, depths: dict[str, Depths]) -> int:
@@ -89,7 +92,7 @@ def components(
     lengths = {name: _lengths(depth) for name, depth in depths.items()}
     depths = {name: depth.reshape(len(depth), -1) for name, depth in depths.items()}
     zero: Any = 0
-    steps = passes = queries = projections = scores = positions = tokens = injected = zero
+    steps = passes = queries = projections = scores = positions = tokens = injected = adapted = zero
     ends = config.prelude + config.coda
     for name, depth in depths.items():
         length = lengths[name]
@@ -105,11 +108,20 @@ def components(
         projections += (blocks + early * config.group).sum()
         # After the first step, into `h` and into `s`, which are one in an untied model.
         injected += ((depth - (depth > 0)) * (1 + config.tied) + early).sum()
+        uses = {
+            "": depth.sum(),
+            "self_attention.kv": (depth + early).sum(),
+            "cross_attention": 0,
+            "cross_attention.kv": 0,
+        }
         if name == "decoder" and "encoder" in depths:
             queries += blocks.sum()
             scores += (blocks.sum(1) * 2 * lengths["encoder"]).sum()
-            readers = ends + (config.group if config.tied else config.steps)
-            projections += lengths["encoder"].sum() * readers
+            readings = 1 if config.tied and not config.adapter_rank else config.steps
+            projections += lengths["encoder"].sum() * (ends + config.group * readings)
+            uses["cross_attention"] = depth.sum()
+            uses["cross_attention.kv"] = lengths["encoder"].sum() * readings
+        adapted += config.group * sum(uses[x] * macs for x, macs in parts.adapters.items())
     pairs = zero
     if "decoder" in depths:
         outputs = (depths["decoder"] > 0).sum(dtype=lengths["decoder"].dtype) * symbols.size
@@ -121,6 +133,7 @@ def components(
     norms = (queries + passes) * (1 + (config.norm == "sandwich"))
     norms += (config.norm != "post") * (tokens + passes)
     optional = {
+        "adapters": (adapted, 1 if config.adapter_rank else 0),
         "blocks": (passes, parts.block),
         "norms": (norms, parts.norm),
         "gates": (passes, parts.gate),
@@ -166,7 +179,26 @@ def _parts(config: ModelConfig, _generation: int) -> _Parts:
         block.residuals["feed_forward"].norm.macs(),
         attention.positions,
         *(part.macs() if part else 0 for part in (block.gate, injection, pair_encoder)),
+        _adapter_macs(config) if config.adapter_rank else {},
     )
+
+
+def _adapter_macs(config: ModelConfig) -> dict[str, int]:
+    """For one token in one block, by which tokens pass them."""
+
+    def build() -> nnx.Dict:
+        block = config.part("block")(config, cross=True, rngs=nnx.Rngs(0))
+        return make_adapters(block, 1, config.adapter_rank, nnx.Rngs(0))
+
+    macs: Counter[str] = Counter()
+    for name, adapter in nnx.eval_shape(build).items():
+        sublayer, layer, *_ = *name.split("."), ""
+        top_k = (config.attention if "attention" in sublayer else config.feed_forward).top_k
+        if "attention" in sublayer and layer in ("key", "value"):
+            macs[f"{sublayer}.kv"] += adapter.macs(top_k)
+        else:
+            macs[sublayer if sublayer == "cross_attention" else ""] += adapter.macs(top_k)
+    return macs
 
 
 def _router_macs(sublayer: Sublayer) -> int:

@@ -1,5 +1,6 @@
 """The decoder, one token at a time, with a KV cache for each block that it passes."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,12 +11,13 @@ from sut.kernels import Kernels, select_kernels
 from sut.kernels.arrays import merge_axes
 from sut.kernels.attended import Attended
 from sut.model.attention.key_values import CacheView, KeyValues
-from sut.model.block import Block, States
+from sut.model.attention.patterns import Layer
+from sut.model.block import States
 from sut.model.halting.loop import Looped
 from sut.model.halting.step_count import log_steps, step_limits
 from sut.model.kv_cache import KVCache
 from sut.model.outputs import StackOutput
-from sut.model.stack import Context, Records, Stack
+from sut.model.stack import Context, Records, SourceKV, Stack
 
 # The keys and values of new tokens.
 _Entry = tuple[Float[Array, "*layers rows length heads head_dim"], ...]
@@ -45,7 +47,7 @@ class CachedDecoder:
         self.rows = jnp.arange(copies * (len(source.mask) if source else 1))
 
         self.sources = {
-            name: kv and _shared(kv, self.rows // copies)
+            name: partial(_shared, kv, self.rows // copies)
             for name, kv in stack.project_source_kv(source, self.kernels).items()
         }
 
@@ -110,23 +112,39 @@ class CachedDecoder:
     def _by_layer(self, looped: Looped, records: Records, context: Context) -> _Entry:
         """The new cache entries. At the steps after a token halted, they come from its output."""
         stack, steps = self.stack, self.stack.config.steps
-        early = self.kernels(context.mask & (looped.depth < steps))
         halted = (jnp.arange(steps)[:, None, None] >= looped.depth[None])[..., None, None]
 
-        def filled(name: str, block: Block) -> _Entry:
-            last = block.project_kv(looped.s, early, start=context.position)[:2]
-            return jax.tree.map(lambda a, b: jnp.where(halted, a[None], b), last, records[name])
+        def filled(name: str, last: KeyValues) -> _Entry:
+            return jax.tree.map(lambda a, b: jnp.where(halted, a[None], b), last[:2], records[name])
 
         group = [records[name] for name in stack.named("group")]
         if stack.config.tied:
-            by_block = [filled(name, block) for name, block in stack.named("group").items()]
+            by_block = [filled(*last) for last in self._of_halted(looped, context).items()]
             group = [merge_axes(jax.tree.map(lambda *x: jnp.stack(x, 1), *by_block), 2)]
         prelude, coda = ([records[name] for name in stack.named(x)] for x in ("prelude", "coda"))
         return jax.tree.map(lambda *x: jnp.concatenate(x), *prelude, *group, *coda)
 
+    def _of_halted(self, looped: Looped, context: Context) -> dict[str, KeyValues]:
+        """By block. A token's last key and value are those of the first step that it skips."""
+        stack, steps = self.stack, self.stack.config.steps
 
-def _shared(memory: KeyValues, sources: Int[Array, " rows"]) -> CacheView:
+        def project(step: Layer, chosen: Array, old: dict[str, KeyValues]) -> dict[str, KeyValues]:
+            live = self.kernels(context.mask & chosen)
+            return {
+                name: block.project_kv(looped.s, live, old[name], context.position)
+                for name, block in stack.group_at(step).items()
+            }
+
+        blocks = stack.named("group").items()
+        empty = {name: block.self_attention.empty_kv(context.mask) for name, block in blocks}
+        if not stack.adapters:
+            return project(0, looped.depth < steps, empty)
+        return jax.lax.fori_loop(1, steps, lambda n, old: project(n, looped.depth == n, old), empty)
+
+
+def _shared(source_kv: SourceKV, sources: Int[Array, " rows"], step: Layer) -> CacheView:
     """Each hypothesis reads its source's keys and values, which are never copied."""
+    memory = source_kv(step)
     positions = memory.mask.shape[1]
     entries = sources[:, None] * positions + jnp.arange(positions)[None]
     keys, values = merge_axes(memory[:2], 2)

@@ -6,11 +6,13 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from sut.kernels import Experts, ExpertWeights, Live, Pairs
-from sut.model.parameters import parameter
+from sut.model.parameters import LowRankFactors, parameter
 
 
 class ExpertLinear(nnx.Module):
     """One linear layer for each expert."""
+
+    low_rank: LowRankFactors | None = None
 
     def __init__(
         self, experts: int, inputs: int, outputs: int, *, use_bias: bool, rngs: nnx.Rngs
@@ -29,7 +31,11 @@ class ExpertLinear(nnx.Module):
         gates: Float[Array, "batch length k"] | None = None,
     ) -> Float[Array, "batch length *each outputs"]:
         """The result of each chosen expert or, with `gates`, their weighted sum."""
-        return live.map_experts(Experts([self.weights]), chosen, Pairs(x, gates))
+        y = live.map_experts(Experts([self.weights]), chosen, Pairs(x, gates))
+        if self.low_rank is None:
+            return y
+        factors = Experts([ExpertWeights(w) for w in self.low_rank])
+        return live.map(jnp.add, y, live.map_experts(factors, chosen, Pairs(x, gates)))
 
     @property
     def weights(self) -> ExpertWeights:
@@ -48,4 +54,8 @@ def dense(
 ) -> Float[Array, "batch length outputs"]:
     """`layer(x)` at the live tokens, in the layer's type. Other rows may hold anything."""
     bias = None if layer.bias is None else layer.bias[...]
-    return live.project(x.astype(layer.dtype or float), layer.kernel[...], bias)
+    x = x.astype(layer.dtype or float)
+    y = live.project(x, layer.kernel[...], bias)
+    if factors := getattr(layer, "low_rank", None):
+        return live.map(jnp.add, y, live.project(live.project(x, factors[0]), factors[1]))
+    return y

@@ -73,6 +73,9 @@ class FeedForward(FeedForwardSublayer):
     ) -> States:
         seeds = row_seeds(key, self.dropout, routing.gates.shape)
         pairs = Pairs(x[:, :, None].astype(self.dtype), routing.gates, seeds)
+        if up.low_rank:  # It joins in before the activation, so the two layers cannot be fused.
+            hidden = live.map(self._activate, up(pairs.x, routing.chosen, live), seeds)
+            return down(hidden, routing.chosen, live, routing.gates)
         return live.map_experts(
             Experts([up.weights, down.weights], self._activate), routing.chosen, pairs
         )

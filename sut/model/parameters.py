@@ -9,6 +9,8 @@ from jaxtyping import Array, Float
 Role = Literal["hidden", "logits", "other"]
 # The logical name of each axis. `sut.parallel.partitioner` maps these to the axes of a mesh.
 Axes = tuple[str | None, ...]
+# What one step's adapter adds to a layer's kernel. `sut.model.adapters` gives a layer these.
+LowRankFactors = tuple[Float[Array, "*experts inputs rank"], Float[Array, "*experts rank outputs"]]
 
 
 def parameter(value: Float[Array, "..."], axes: Axes = (), role: Role = "other") -> nnx.Param:
@@ -20,11 +22,22 @@ def parameter(value: Float[Array, "..."], axes: Axes = (), role: Role = "other")
     return nnx.Param(value, logical_axes=axes, role=role)
 
 
+class Linear(nnx.Linear):
+    low_rank: LowRankFactors | None = None
+
+    def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:  # type: ignore[override]
+        y = super().__call__(x)
+        if self.low_rank is None:
+            return y
+        down, up = (w.astype(y.dtype) for w in self.low_rank)
+        return y + x.astype(y.dtype) @ down @ up
+
+
 def linear(
     inputs: int, outputs: int, *, role: Role = "hidden", rngs: nnx.Rngs, **options: Any
-) -> nnx.Linear:
+) -> Linear:
     """An `nnx.Linear` whose kernel has axes and a role."""
-    layer = nnx.Linear(inputs, outputs, rngs=rngs, **options)
+    layer = Linear(inputs, outputs, rngs=rngs, **options)
     layer.kernel = parameter(layer.kernel[...], ("inputs", "outputs"), role)
     return layer
 

@@ -1,5 +1,6 @@
 """An encoder or a decoder: a prelude, a tied group of blocks in the halting loop, and a coda."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from sut.config import ModelConfig
 from sut.kernels import Kernels, Live, select_kernels
 from sut.kernels.arrays import keep_rows, select_rows
+from sut.model.adapters import at_step, make_adapters
 from sut.model.attention.key_values import CacheView, KeyValues
 from sut.model.attention.patterns import Layer
 from sut.model.block import Block, States
@@ -28,6 +30,7 @@ from sut.model.step_inputs import Injection, StepEmbedding
 # By the name of the block: what its routers did or, for a KV cache, its keys and values. Each has a
 # leading axis for the steps that the block served.
 Records = dict[str, Any]
+SourceKV = Callable[[Layer], Any]  # From a step to the keys and values of the source.
 
 
 class Context(NamedTuple):
@@ -37,7 +40,7 @@ class Context(NamedTuple):
     kernels: Kernels
     threshold: Float[Array, ""] | float
     limits: Int[Array, "*#tokens"] | int  # The maximum depth of each token.
-    source_kv: dict[str, KeyValues | CacheView | None]  # For cross-attention, by block.
+    source_kv: dict[str, SourceKV]  # For cross-attention, by block.
     key: Key = None
     unrolling: Unrolling | None = None
     documents: Int[Array, "batch length"] | None = None
@@ -69,6 +72,10 @@ class Stack(nnx.Module):
         self.step_embedding = StepEmbedding.chosen(config, "step_embedding", rngs)
         if not config.bias:
             remove_biases(self)
+        adapted = self.blocks if config.adapter_rank else []
+        self.adapters = nnx.List(
+            [make_adapters(block, config.steps, config.adapter_rank, rngs) for block in adapted]
+        )
 
     def __call__(
         self,
@@ -143,7 +150,7 @@ class Stack(nnx.Module):
         # A token that has just halted gets its last key and value, if anyone is left to read them.
         stale = live if context.cache else context.kernels(step.changed & live.mask.any(1)[:, None])
         new_kv, records = {}, {}
-        for index, (name, block) in enumerate(self.named("group").items()):
+        for index, (name, block) in enumerate(self.group_at(number).items()):
             layer = self.config.prelude + number * self.config.group + index
             # Later blocks attend to a live token's new state, and to a halted token's output.
             kv_input = select_rows(live.mask, h, s) if index else s
@@ -210,7 +217,9 @@ class Stack(nnx.Module):
         own: KeyValues | CacheView = kv._replace(documents=context.documents)
         if context.cache:
             own = context.cache.view(kv, layer, context.position, self.config.attention.reach)
-        key, source = fold_in(context.key, layer % self.config.layers), context.source_kv[name]
+        key = fold_in(context.key, layer % self.config.layers)
+        step = (layer - self.config.prelude) // self.config.group
+        source = context.source_kv[name](step) if context.source_kv else None
         h, routers = block(h, own, source, live, key, context.position, layer, residual)
         return h, (kv.keys, kv.values) if context.records_kv else routers
 
@@ -254,13 +263,40 @@ class Stack(nnx.Module):
         prefix = part if self.config.tied else ""
         return {f"{prefix}{index}/": block for index, block in enumerate(blocks)}
 
-    def project_source_kv(self, source: StackOutput | None, kernels: Kernels) -> dict[str, Any]:
-        """Each block's keys and values for cross-attention, made once for all its steps."""
-        return {
-            name: source and block.project_source_kv(source.states, kernels(source.mask))
-            for part in ("prelude", "group", "coda")
-            for name, block in self.named(part).items()
-        }
+    def group_at(self, step: Layer) -> dict[str, Block]:
+        """The tied blocks, with any adapters of this step."""
+        blocks = self.named("group")
+        for name, adapters in zip(list(blocks), self.adapters, strict=False):
+            blocks[name] = at_step(blocks[name], adapters, step)
+        return blocks
+
+    def project_source_kv(
+        self, source: StackOutput | None, kernels: Kernels
+    ) -> dict[str, SourceKV]:
+        """Each block's keys and values for cross-attention, made once for all tokens."""
+        if source is None:
+            return {}
+
+        def project(blocks: dict[str, Block]) -> dict[str, KeyValues | None]:
+            live = kernels(source.mask)
+            return {name: x.project_source_kv(source.states, live) for name, x in blocks.items()}
+
+        group = {} if self.adapters else self.named("group")
+        fixed = project(self.named("prelude") | group | self.named("coda"))
+        found: dict[str, SourceKV] = {name: partial(_at_any_step, kv) for name, kv in fixed.items()}
+        if self.adapters:
+            steps = jnp.arange(self.config.steps)
+            by_step = jax.lax.map(lambda step: project(self.group_at(step)), steps)
+            found |= {name: partial(_at_step, kv) for name, kv in by_step.items()}
+        return found
+
+
+def _at_any_step(kv: KeyValues | None, _: Layer) -> KeyValues | None:
+    return kv
+
+
+def _at_step(by_step: KeyValues | None, step: Layer) -> KeyValues | None:
+    return jax.tree.map(lambda x: x[step], by_step)
 
 
 def _held_once_halted(states: StatesByStep, depth: Int[Array, "batch length"]) -> StatesByStep:

@@ -35,6 +35,14 @@ MODELS = {
         "attention": {"heads": 2, "head_dim": 4, "positions": "none"},
         "feed_forward": {"experts": 3, "hidden": 8, "router": "linear", "activation": "relu"},
     },
+    "adapters, grouped heads, sandwich": {
+        "adapter_rank": 2,
+        "steps": 3,
+        "norm": "sandwich",
+        "halting_bias": -1,
+        "attention": {"heads": 2, "kv_heads": 1, "head_dim": 4, "positions": "rotary"},
+        "feed_forward": {"hidden": 12},
+    },
     "convergence": {**DENSE, "halting_rule": "convergence", "norm": "pre"},
     "injection, step embedding, copy gate, geometric": {
         "attention": {"heads": 2, "head_dim": 4, "positions": "geometric"},

@@ -77,11 +77,17 @@ def equations(jaxpr):
     [
         {"tied": False, "halting": False, "steps": 3},
         {"steps": 1},  # XLA counts a loop's body once.
+        {
+            "steps": 1,
+            "adapter_rank": 8,
+            "attention": {"heads": 4, "kv_heads": 2, "head_dim": 64},
+            "feed_forward": {"hidden": 512, "shared_experts": 1},
+        },
     ],
 )
 def test_the_count_is_xlas_own_for_an_unrolled_dense_model(changes):
     layers = {"attention": {"heads": 4, "head_dim": 64}, "feed_forward": {"hidden": 1024}}
-    config = small_config(width=512, kernels="reference", **layers, **changes)
+    config = small_config(width=512, kernels="reference", **layers | changes)
     model, source, target = (
         abstract_model(config, VOCAB),
         random_ids([12] * 2, 12),
