@@ -1,5 +1,6 @@
 """The `data` keys."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -16,9 +17,11 @@ from sut.config.section import (
     AbsolutePath,
     Condition,
     DataPath,
+    absolute_path,
     absolute_path_or_url,
     option,
 )
+from sut.system.files import is_remote
 
 DATA_FILE_KEYS = ("path", "train", "valid", "test")
 DATA_FOLDER_KEYS = ("cache", "tfds_dir", "archives")
@@ -34,6 +37,13 @@ def _all_absolute(paths: str) -> str:
     return ",".join(resolved)
 
 
+def _vocabulary_path(name: str) -> str:
+    """In Hugging Face's cache, a tokenizer.json is a link to a file with no name or neighbours."""
+    if is_remote(name) or not name.lower().endswith(".json"):
+        return absolute_path_or_url(name)
+    return str(Path(absolute_path(str(Path(name).parent)), Path(name).name))
+
+
 def _separator(text: str) -> str:
     """White space has names, since the command line strips it."""
     if text not in NAMED_SEPARATORS and (len(text) != 1 or text in '"\r\n\0'):
@@ -42,6 +52,7 @@ def _separator(text: str) -> str:
 
 
 AbsolutePaths = Annotated[str, AfterValidator(_all_absolute)]
+VocabularyPath = Annotated[str, AfterValidator(_vocabulary_path)]
 Separator = Annotated[str, AfterValidator(_separator)]
 Language = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
@@ -106,8 +117,30 @@ class DataConfig(SectionWithParts):
     tokenizer: Literal["bpe", "unigram", "word", "char"] | None = option(
         None, "Unset, BPE, or words for CFQ.", eval=False, fine_tune=False
     )
-    vocabulary: DataPath | None = option(
-        None, "Your own SentencePiece model.", eval=False, fine_tune=False
+    vocabulary: VocabularyPath | None = option(
+        None,
+        "A SentencePiece model, or a `tokenizer.json`.",
+        eval=False,
+        fine_tune=False,
+    )
+    start_token: str | None = option(
+        None,
+        "Unset, as in `tokenizer_config.json`, or the end.",
+        eval=False,
+        fine_tune=False,
+    )
+    end_token: str | None = option(
+        None, "Unset, as in `tokenizer_config.json`.", eval=False, fine_tune=False
+    )
+    add_start_token: bool = option(
+        True, "Whether a prompt of running text follows a start token.", resume=True
+    )
+    padded_vocabulary_size: PositiveInt | None = option(
+        None,
+        "Embedding rows, if over a tokenizer's.",
+        le=2**24,
+        eval=False,
+        fine_tune=False,
     )
     vocabulary_size: int = option(
         8000, "At least 300 for SentencePiece.", ge=4, le=2**16, eval=False, fine_tune=False
@@ -131,5 +164,13 @@ class DataConfig(SectionWithParts):
             raise ValueError(
                 f"vocabulary_size={self.vocabulary_size} leaves no room for the 256 bytes. Raise "
                 "it to 300 or more, or set data.tokenizer to word or char"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _prompts_are_running_text(self) -> Self:
+        if not (self.add_start_token or self.block_size):
+            raise ValueError(
+                "add_start_token=false is for running text. Set data.block_size, or set it to true"
             )
         return self

@@ -8,7 +8,6 @@ from jaxtyping import Int
 
 from sut.config import DataConfig
 from sut.config.limits import MAX_LENGTH
-from sut.data.vocabulary import UNKNOWN
 from sut.errors import UserError
 from sut.system.printable import warn
 
@@ -46,9 +45,9 @@ def warn_of_loss(config: DataConfig, report: Report) -> None:
         warn(f"{_summary(config, report)}. Check that the files are aligned line by line.")
 
 
-def warn_of_unknown(tokens: Int[np.ndarray, " tokens"], split: str) -> None:
+def warn_of_unknown(tokens: Int[np.ndarray, " tokens"], unknown: int | None, split: str) -> None:
     sample = tokens[:1_000_000]
-    if len(sample) and (share := np.mean(sample == UNKNOWN)) >= NOTABLE_SHARE:
+    if len(sample) and (share := np.mean(sample == unknown)) >= NOTABLE_SHARE:
         warn(
             f"{share:.0%} of the tokens in {split} are not in the vocabulary, and become <unk>. "
             "A new model can take a larger data.vocabulary_size, or data.tokenizer=bpe."

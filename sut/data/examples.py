@@ -34,6 +34,9 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def __getitem__(self, index: int) -> Int[np.ndarray, " length"]:
+        return self.tokens[self.starts[index] :][: self.lengths[index]]
+
     def select(self, indices: Indices) -> "Sequences":
         return Sequences(self.tokens, self.starts[indices], self.lengths[indices])
 

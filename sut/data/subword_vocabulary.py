@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from difflib import SequenceMatcher
 from functools import cached_property
 from itertools import chain
 from typing import Any, Literal, Self
@@ -15,7 +14,7 @@ from jaxtyping import Bool
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-from sut.data.vocabulary import END, SPECIALS, UNKNOWN, Vocabulary, spaced, spelling_bits
+from sut.data.vocabulary import END, SPECIALS, UNKNOWN, Vocabulary, edit_bits, spaced, spelling_bits
 from sut.errors import UserError, quote
 from sut.system.text import composed
 
@@ -30,7 +29,6 @@ _PART = re.compile(rf".{{1,{_MAX_BYTES // 4}}}(?= |$)|.{{{_MAX_BYTES // 4}}}")
 _NFC = ModelProto(normalizer_spec={"name": "nfc"}).SerializeToString()
 _NO_DUMMY_PREFIX = ModelProto(normalizer_spec={"add_dummy_prefix": False}).SerializeToString()
 _FIXED_PIECES = len(SPECIALS) + 256
-_EDIT_BITS = 48  # For where a correction goes, and how much it replaces.
 
 
 class SubwordVocabulary(Vocabulary):
@@ -111,11 +109,7 @@ class SubwordVocabulary(Vocabulary):
         surfaces = list(self._surfaces(text if self._running else spaced(text)))
         bits = spelling_bits(x.decode() for number, x in surfaces if number == UNKNOWN)
         kept = b"".join(x for _, x in surfaces).decode().replace(_SPACE, " ")
-        if not self._running or kept == text:
-            return bits
-        edits = SequenceMatcher(None, kept, text).get_opcodes()
-        restored = [text[start:stop] for kind, _, _, start, stop in edits if kind != "equal"]
-        return bits + _EDIT_BITS * len(restored) + spelling_bits(restored)
+        return bits + edit_bits(kept, text) if self._running else bits
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         piece = self._processor.id_to_piece

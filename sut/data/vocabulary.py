@@ -1,7 +1,8 @@
-"""What every tokenizer offers. All give the same ids to the special tokens."""
+"""What every tokenizer offers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import ClassVar, Self, TypeVar
 
@@ -13,7 +14,9 @@ from sut.errors import UserError
 from sut.system.text import read_text
 
 SPECIALS = ("<unk>", "<s>", "</s>")
-UNKNOWN, START, END = range(3)
+UNKNOWN, START, END = range(3)  # In every vocabulary but a tokenizer.json.
+VISIBLE = str.maketrans(" \n\t", "\u2581\u21b5\u21e5")
+_EDIT_BITS = 48  # For where a correction goes, and how much it replaces.
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
@@ -22,8 +25,10 @@ class Vocabulary(ABC):
 
     FILE_NAME: ClassVar[str]
     model: bytes  # What that file holds.
-    as_trained: bytes  # The same, without any note of how text is normalised.
+    as_trained: bytes  # All that decides the ids of a text, once that is normalised.
     composes: bool  # Whether text is first put in NFC.
+    start, end = START, END
+    unknown: int | None = UNKNOWN
 
     @abstractmethod
     def __init__(self, model: bytes) -> None: ...
@@ -49,7 +54,7 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
-        """Each line's ids, closed by `END`."""
+        """Each line's ids, closed by `end`."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
@@ -57,6 +62,14 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def encode_running(self, text: str) -> list[int]: ...
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """In what a user types, a tokenizer.json finds its special tokens."""
+        return self.encode_running(text)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """The same, for a text that follows another."""
+        return self.encode_running(text)
 
     @abstractmethod
     def decode_running(self, ids: Sequence[int]) -> str: ...
@@ -97,6 +110,15 @@ def read_stored(kind: type[Stored], path: Path) -> Stored:
 def spelling_bits(texts: Iterable[str]) -> int:
     """In UTF-8, each closed by a byte that UTF-8 never uses."""
     return sum(8 * (len(text.encode()) + 1) for text in texts)
+
+
+def edit_bits(kept: str, text: str) -> int:
+    """The length of a code that restores the text from what is kept of it."""
+    if kept == text:
+        return 0
+    edits = SequenceMatcher(None, kept, text).get_opcodes()
+    restored = [text[start:stop] for kind, _, _, start, stop in edits if kind != "equal"]
+    return _EDIT_BITS * len(restored) + spelling_bits(restored)
 
 
 def spaced(text: str) -> str:

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from sut.data.vocabulary import END, SPECIALS, UNKNOWN, Vocabulary, spaced, spelling_bits
+from sut.data.vocabulary import END, SPECIALS, UNKNOWN, VISIBLE, Vocabulary, spaced, spelling_bits
 from sut.system.text import composed
 
 Unit = Literal["word", "char"]
@@ -71,8 +71,7 @@ class WordVocabulary(Vocabulary):
         )
 
     def spell(self, ids: Sequence[int]) -> list[str]:
-        visible = str.maketrans(" \n\t", "\u2581\u21b5\u21e5")
-        return [self._tokens[number].translate(visible) for number in ids]
+        return [self._tokens[number].translate(VISIBLE) for number in ids]
 
 
 def _split(text: str, unit: Unit, running: bool) -> Sequence[str]:

@@ -105,8 +105,9 @@ class Predictor:
         self, weights: Weights, threshold: Float[Array, ""], source: Ids, seeds: Targets
     ) -> _Found:
         model, allowed = with_weights(self.model, weights), jnp.asarray(self.codec.answer_tokens())
+        kernels, may_go_on = self.partitioner.kernels, bool(self.codec.block_size)
         best, depths, truncated, searched, nbest = search(
-            model, source, self.decode, allowed, threshold, self.partitioner.kernels, seeds[:, 0]
+            model, source, self.decode, allowed, threshold, kernels, seeds[:, 0], may_go_on
         )
         encoder = {} if depths is None else {"encoder": depths}
         won, ran = encoder | {"decoder": best.depths}, encoder | {"decoder": searched}

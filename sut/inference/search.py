@@ -64,14 +64,15 @@ def search(
     threshold: Float[Array, ""] | float,
     kernels: Kernels | None = None,
     seeds: Int[Array, " batch"] | None = None,
+    may_go_on: bool = False,
 ) -> Found:
     """Each row's answer with the highest `log p / length ** penalty`.
 
     Each position takes the `beam` likeliest continuations, and those that end leave the beam.
     A row stops once nothing open can beat its best answer, so rows do not affect one another.
 
-    With a temperature, each position draws one continuation by the row's seed. If the end token is
-    not `allowed`, as in running text, it comes at the limit and costs nothing.
+    With a temperature, each position draws one continuation by the row's seed. The end token that
+    comes at the limit costs nothing if it is not `allowed`, or if the text `may_go_on` past it.
 
     A lone decoder first reads the source in one pass. Its answer's `depths` begin with those
     positions, and there are no others for the source.
@@ -102,7 +103,7 @@ def search(
 
     def possible(logits: Float[Array, "rows choices"], must_end: Bool[Array, " rows"]) -> Array:
         log_p, is_end = jax.nn.log_softmax(logits), (jnp.arange(len(allowed)) == end)[None]
-        forced = jnp.where(is_end, jnp.where(allowed[end], log_p, 0), -jnp.inf)
+        forced = jnp.where(is_end, jnp.where(allowed[end] & (not may_go_on), log_p, 0), -jnp.inf)
         return jnp.where(must_end[:, None], forced, jnp.where(allowed[None], log_p, -jnp.inf))
 
     def likeliest(logits: Float[Array, "rows choices"], must_end: Bool[Array, " rows"]) -> Any:

@@ -12,6 +12,7 @@ from sut.system.remote import local_copy
 from sut.system.text import encode_lines
 from sut.tasks import Task, choose_splits
 from sut.tasks.codec import Codec
+from sut.tasks.interface import HeldOut
 
 
 class Split(NamedTuple):
@@ -73,13 +74,22 @@ def _read_split(
     others, size = read_references(reference_files, references, name), len(inputs)
     count = min(size, limit or size)
     kept = [number * size // count for number in range(count)]
+    ids = _encoded(task, config, name, HeldOut(inputs, references, origin), kept)
+    inputs, references, *others = ([x[n] for n in kept] for x in (inputs, references, *others))
+    return Split(name, size, inputs, references, ids, others, task.seen_in_training(inputs))
+
+
+def _encoded(
+    task: Task, config: ModelConfig, name: str, held_out: HeldOut, kept: Sequence[int]
+) -> list[list[int]]:
+    if (blocks := task.held_out_ids(name)) is not None:
+        check_length(config, int(blocks.lengths.max(initial=0)))
+        return [[task.symbols.start, *blocks[place].tolist()] for place in kept]
     # The other inputs are blanked and not dropped, so that an error names the right line.
     taken = set(kept)
-    blanked = [line if place in taken else "" for place, line in enumerate(inputs)]
+    blanked = [line if place in taken else "" for place, line in enumerate(held_out.inputs)]
     try:
-        ids = encode_inputs(task, config, blanked, origin)
+        ids = encode_inputs(task, config, blanked, held_out.origin)
     except LineError as error:
         raise task.located(name, error) from None
-    inputs, references, *others = ([x[n] for n in kept] for x in (inputs, references, *others))
-    seen = task.seen_in_training(inputs)
-    return Split(name, size, inputs, references, [ids[place] for place in kept], others, seen)
+    return [ids[place] for place in kept]

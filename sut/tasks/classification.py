@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from sut.config import Config
 from sut.data.table_cache import MAX_LABELS
-from sut.data.vocabulary import END, START, read_stored, spaced
+from sut.data.vocabulary import read_stored, spaced
 from sut.errors import UserError, quote
 from sut.model import VocabSpec
 from sut.system.printable import warn
@@ -52,10 +52,17 @@ class ClassificationTask(Seq2SeqTask):
         super().__init__(config, stored)
         self._known = stored and read_stored(_Labels, stored / LABELS_FILE)
         self._texts = self._known.texts if self._known else max(len(self._fields), 1)
-        if self._texts == 1 and (name := config.model.pair_encoder) != "joint":
+        name = config.model.pair_encoder
+        if self._texts == 1 and name != "joint":
             raise UserError(
                 f"model.pair_encoder={name} needs two texts. Name both columns in "
                 "data.input_field, or set it to joint."
+            )
+        is_divided = config.model.segment_embedding or name != "joint"
+        if is_divided and self._given and self._given.start == self._given.end:
+            raise UserError(
+                "model.segment_embedding and model.pair_encoder need a start token that differs "
+                "from the end token. Set data.start_token to another special token."
             )
 
     @property
@@ -90,7 +97,8 @@ class ClassificationTask(Seq2SeqTask):
     @cached_property
     def symbols(self) -> VocabSpec:  # type: ignore[override]
         classes = len(self.labels) if self._known or self.config.train else 2
-        return VocabSpec(super().symbols.size, START, separator=END, classes=classes)
+        text = super().symbols
+        return VocabSpec(text.size, text.start, separator=text.end, classes=classes)
 
     def prepare(self) -> dict[str, Any]:
         counted = self._tables.summary.targets
@@ -113,7 +121,10 @@ class ClassificationTask(Seq2SeqTask):
         return super().held_out(split)._replace(references=[self.labels[n] for n in answers])
 
     def encode(self, line: str) -> list[int]:
-        ids = [START, *chain.from_iterable(self.vocabulary.encode(self._parts(line)))]
+        ids = [
+            self.vocabulary.start,
+            *chain(*self.vocabulary.encode(self._parts(line))),
+        ]
         return self.within_limit(line, ids)
 
     def encode_target(self, line: str) -> list[int]:
@@ -125,7 +136,7 @@ class ClassificationTask(Seq2SeqTask):
 
     def encode_pairs(self, sources: Sequence[str], targets: Sequence[str]) -> list[list[list[int]]]:
         sides = map(self.vocabulary.encode, zip(*map(self._parts, sources), strict=True))
-        inputs = [[START, *chain(*texts)] for texts in zip(*sides, strict=True)]
+        inputs = [[self.vocabulary.start, *chain(*texts)] for texts in zip(*sides, strict=True)]
         labels = {label: self.encode_target(label) for label in dict.fromkeys(targets)}
         return [inputs, [labels[label] for label in targets]]
 

@@ -12,7 +12,7 @@ class Codec:
     """The side of a task that prediction and tracing use."""
 
     symbols: VocabSpec
-    block_size: int | None = None  # For running text, which has no end: the tokens seen at once.
+    block_size: int | None = None  # For running text: the tokens seen at once.
     gives_probabilities: bool = False  # Whether a prediction lists every class's probability.
 
     def encode(self, line: str) -> list[int]:

@@ -17,6 +17,7 @@ import numpy as np
 
 from sut.config import Config
 from sut.data.batching import Batch
+from sut.data.examples import Sequences
 from sut.errors import LineError
 from sut.model.extra_loss import ExtraLoss
 from sut.tasks.data_keys import DataKeys
@@ -66,6 +67,10 @@ class Task(DataKeys, Reporting, TrainingRecord):
     def held_out(self, split: str) -> HeldOut:
         """The inputs and the right answers of `valid` or one of `test_splits`, in their order."""
         raise NotImplementedError
+
+    def held_out_ids(self, split: str) -> Sequences | None:
+        """For running text, the tokens of those inputs, which are cut from a longer sequence."""
+        return None
 
     def located(self, split: str, error: LineError) -> LineError:
         """A fault in the split's n-th input, renamed after that input's file and line."""

@@ -12,7 +12,6 @@ from sut.data.documents import numbered_lines
 from sut.data.examples import Examples
 from sut.data.preparation import Preparation
 from sut.data.table_files import has_records
-from sut.data.vocabulary import START
 from sut.tasks.description import Description
 from sut.tasks.interface import Task
 from sut.tasks.language_model import LanguageModelTask, after_start_token, perplexity
@@ -49,10 +48,10 @@ class LanguageTask(LanguageModelTask):
         return _Lines(self.files(split, "a text file"), self.text_field)
 
     def examples(self, split: str) -> Examples:
-        return after_start_token(super().examples(split).target)
+        return after_start_token(super().examples(split).target, self.vocabulary.start)
 
     def encode(self, line: str) -> list[int]:
-        return [START, *self.encode_target(line)[:-1]]
+        return [self.vocabulary.start, *self.encode_target(line)[:-1]]
 
     def score_likelihood(
         self, log_probability: float, tokens: int, lines: Sequence[str]

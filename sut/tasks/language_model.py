@@ -8,7 +8,6 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from sut.data.examples import Examples, Sequences
-from sut.data.vocabulary import START
 from sut.errors import UserError
 from sut.tasks.scoring import Scores
 from sut.tasks.text_task import TextTask
@@ -39,10 +38,10 @@ class LanguageModelTask(TextTask):
         return lru_cache(maxsize=2**20)(self.vocabulary.lost_bits)
 
 
-def after_start_token(texts: Sequences) -> Examples:
+def after_start_token(texts: Sequences, start: int) -> Examples:
     """Examples whose source is the start token alone."""
     ones = np.ones(len(texts), np.int64)
-    return Examples(Sequences(np.array([START], np.int32), 0 * ones, ones), texts)
+    return Examples(Sequences(np.array([start], np.int32), 0 * ones, ones), texts)
 
 
 def perplexity(bits: float, tokens: int) -> float | None:

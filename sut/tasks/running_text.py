@@ -15,9 +15,10 @@ from sut.data.dropped_pairs import warn_of_unknown
 from sut.data.examples import Examples, Sequences
 from sut.data.holdout import TextSplit, held_out_as_before, require_known_split
 from sut.data.passages import Passages
+from sut.data.pretrained_vocabulary import PretrainedVocabulary
 from sut.data.provenance import HeldOutText, Keys, Provenance
 from sut.data.running_text import RunningText, TextPreparation, cut_into_blocks
-from sut.data.vocabulary import END, START, Vocabulary
+from sut.data.vocabulary import Vocabulary
 from sut.errors import LineError, UserError, quote
 from sut.tasks.description import Description
 from sut.tasks.interface import HeldOut
@@ -56,8 +57,8 @@ class RunningTextTask(LanguageModelTask):
         for split in self.test_splits:  # A fault must show now, and not after hours of training.
             self.held_out(split)
         blocks, folder = self._blocks
-        warn_of_unknown(blocks.tokens, "train")
-        warn_of_unknown(self.examples("valid").target.tokens, "valid")
+        warn_of_unknown(blocks.tokens, self.vocabulary.unknown, "train")
+        warn_of_unknown(self.examples("valid").target.tokens, self.vocabulary.unknown, "valid")
         counts = {"pairs": len(blocks), "tokens": len(blocks.tokens)}
         return counts | {"vocabulary": len(self.vocabulary), "folder": str(folder)}
 
@@ -66,7 +67,7 @@ class RunningTextTask(LanguageModelTask):
             blocks = self._blocks[0]
         else:
             blocks = Sequences.of(list(map(self.encode_target, self.held_out(split).inputs)))
-        return after_start_token(blocks)
+        return after_start_token(blocks, self.vocabulary.start)
 
     def held_out(self, split: str) -> HeldOut:
         text = self._text(split)
@@ -77,10 +78,16 @@ class RunningTextTask(LanguageModelTask):
         return error  # A block has no line of its own.
 
     def encode(self, line: str) -> list[int]:
-        return [START, *self.encode_target(line)]
+        ids = self.within_limit(line, self.vocabulary.encode_prompt(line))
+        return ids if ids and not self.config.add_start_token else [self.vocabulary.start, *ids]
 
     def encode_target(self, line: str) -> list[int]:
-        ids = self.vocabulary.encode_running(line)
+        return self.within_limit(line, self.vocabulary.encode_continuation(line))
+
+    def held_out_ids(self, split: str) -> Sequences:
+        return self.examples(split).target
+
+    def within_limit(self, line: str, ids: list[int]) -> list[int]:
         if len(ids) > max(self.config.max_length, 2 * self.block_size):
             raise UserError(
                 f"{quote(line)} is too long: it has {len(ids)} tokens, and data.max_length is "
@@ -89,7 +96,9 @@ class RunningTextTask(LanguageModelTask):
         return ids
 
     def answer_tokens(self) -> Bool[np.ndarray, " symbols"]:
-        return super().answer_tokens() & (np.arange(self.symbols.size) != END)
+        allowed = super().answer_tokens()
+        allowed[self.vocabulary.end] = isinstance(self.vocabulary, PretrainedVocabulary)
+        return allowed
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.vocabulary.decode_running(ids)

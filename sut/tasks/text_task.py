@@ -80,7 +80,8 @@ class TextTask(Task):
         has_data = self._given or self.config.train or self.config.path or self.config.dataset
         is_fitted = has_data and not self._tokenizer.has_fixed_size
         size = len(self.vocabulary) if is_fitted else self.config.vocabulary_size
-        return VocabSpec(size, START, end=END)
+        start, end = (self._given.start, self._given.end) if self._given else (START, END)
+        return VocabSpec(self.config.padded_vocabulary_size or size, start, end=end)
 
     def read(self, split: str) -> Written:
         """The pairs in the files of `train`, `valid` or `test`, as a user writes them."""
@@ -149,8 +150,8 @@ class TextTask(Task):
             targets = self.vocabulary.encode(list(map(self.as_target, splits[split].references)))
             examples[split] = Examples(self._encoded(split, 0, self.encode), Sequences.of(targets))
         warn_of_loss(self.config, report)
-        warn_of_unknown(training.source.tokens, "train")
-        warn_of_unknown(examples["valid"].source.tokens, "valid")
+        warn_of_unknown(training.source.tokens, self.vocabulary.unknown, "train")
+        warn_of_unknown(examples["valid"].source.tokens, self.vocabulary.unknown, "valid")
         if "decoder" in self._model.stacks and not self.scored_by_likelihood:
             for split, pairs in examples.items():
                 warn_of_long_references(self._model, self._decode, split, pairs)

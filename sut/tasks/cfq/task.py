@@ -23,7 +23,6 @@ from sut.data.corpus import (
     stored_pairs,
 )
 from sut.data.provenance import Keys
-from sut.data.vocabulary import UNKNOWN
 from sut.errors import UserError, quote
 from sut.system.remote import local_copy
 from sut.tasks import published
@@ -130,7 +129,7 @@ class CfqTask(TextTask):
     @cached_property
     def _entities(self) -> list[int]:
         words = (ids[:-1] for ids in self.vocabulary.encode(_ENTITIES))
-        return [ids[0] for ids in words if len(ids) == 1 and ids[0] != UNKNOWN]
+        return [ids[0] for ids in words if len(ids) == 1 and ids[0] != self.vocabulary.unknown]
 
     def _from_archive(self, path: Path, name: str, split: str) -> Written:
         def build(folder: Path) -> None:

@@ -1,0 +1,166 @@
+"""A Hugging Face `tokenizer.json`, with its own ids and its own normaliser."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from sut.data.compiled_tokenizer import CompiledTokenizer
+from sut.data.vocabulary import VISIBLE, Vocabulary, edit_bits, spaced
+from sut.errors import UserError, first_line, quote
+from sut.system.text import read_text
+
+SETTINGS_FILE = "tokenizer_config.json"
+Ids = Int[np.ndarray, " tokens"]
+
+
+class PretrainedVocabulary(Vocabulary):
+    FILE_NAME = "tokenizer.json"
+    composes = False
+
+    def __init__(self, model: bytes, start: str | None = None, end: str | None = None) -> None:
+        """`start` and `end` are the text of those tokens. The end token can serve as both."""
+        self.model = model
+        spec = dict(json.loads(model))
+        self._tokenizer = CompiledTokenizer(spec)
+        self._size = max(self._tokenizer.ids.values()) + 1
+        self._names = {"bos_token": start or end, "eos_token": end}
+        self.end, self.start = self._id(end, "end"), self._id(start or end, "start")
+        pieces = spec["model"]
+        self.unknown = pieces.get("unk_id", self._tokenizer.ids.get(pieces.get("unk_token")))
+        self.as_trained = model + json.dumps(self._names).encode()
+
+    @classmethod
+    def open(cls, path: Path, settings: Path | None, start: str | None, end: str | None) -> Self:
+        """A token that is not named is the one in `settings`."""
+        if settings:
+            start = start or _named_token(settings, "bos_token", "cls_token")
+            end = end or _named_token(settings, "eos_token", "sep_token")
+        try:
+            return cls(read_text(path).encode(), start, end)
+        except (ValueError, TypeError, LookupError, RecursionError) as error:
+            raise UserError(
+                f"{path} is no tokenizer ({first_line(error)}). Give the tokenizer.json that "
+                "`tokenizers` or `transformers` saved."
+            ) from error
+
+    def store(self, folder: Path) -> None:
+        super().store(folder)
+        (folder / SETTINGS_FILE).write_text(json.dumps(self._names), encoding="utf-8")
+
+    def __len__(self) -> int:
+        return self._size
+
+    def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        found = self._tokenizer.encode(list(map(spaced, lines)))
+        return [[*self._without_ends(ids).tolist(), self.end] for ids in found]
+
+    def encode_running(self, text: str) -> list[int]:
+        return self._without_ends(self._tokenizer.encode([text])[0]).tolist()
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return self._tokenizer.encode([text], finds_specials=True)[0].tolist()
+
+    def encode_continuation(self, text: str) -> list[int]:
+        return self._continuing(text, finds_specials=True).tolist()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return spaced(self.decode_running(ids))
+
+    def decode_running(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode([n for n in ids if n not in (self.start, self.end)])
+
+    def characters(self, text: str) -> list[int]:
+        """Where the normaliser changes a line, its tokens share it in proportion."""
+        step = self._tokenizer.decoder()
+        pieces = [step(number) or "" for number in self.encode_running(text)]
+        ends = np.cumsum([len(piece) for piece in pieces], dtype=int)
+        if pieces and (kept := "".join(pieces)) != text:
+            ends = np.interp(ends, *_matching_places(kept, text)).astype(int)
+            ends[-1] = len(text)
+        return np.diff(ends, prepend=0).tolist()
+
+    def lost_bits(self, text: str) -> int:
+        text = _context(text) + text  # Or a space that opens it might seem to be lost.
+        ids = [n for n in self.encode_running(text) if n != self.unknown]
+        return edit_bits(self._tokenizer.decode(ids), text)
+
+    def spell(self, ids: Sequence[int]) -> list[str]:
+        return [self._spelling(int(number)) for number in ids]
+
+    def answer_tokens(self, size: int) -> Bool[np.ndarray, " size"]:
+        return np.isin(np.arange(size), list(self._tokenizer.ids.values()))
+
+    def _id(self, token: str | None, role: str) -> int:
+        if not token:
+            raise UserError(
+                f"no {SETTINGS_FILE} beside the tokenizer names its {role} token. "
+                f"Set data.{role}_token to its text, such as '</s>'."
+            )
+        if token not in self._tokenizer.ids:
+            raise UserError(
+                f"the tokenizer has no token {quote(token)}. Set data.{role}_token to one it has."
+            )
+        return self._tokenizer.ids[token]
+
+    def _continuing(self, text: str, finds_specials: bool = False) -> Ids:
+        """Some tokenizers put a space before a text, so this one is given something to follow."""
+        texts = [_context(text), _context(text) + text]
+        before, ids = self._tokenizer.encode(texts, finds_specials)
+        if np.array_equal(ids[: len(before)], before):
+            return ids[len(before) :]
+        return self._tokenizer.encode([text], finds_specials)[0]
+
+    def _without_ends(self, ids: Ids) -> Ids:
+        """A model that has the end token among its own pieces finds it in any text."""
+        if not len(places := np.flatnonzero(ids == self.end)):
+            return ids
+        spelled = self._spelled_end
+        others = np.delete(ids, places)
+        places = np.repeat(places - np.arange(len(places)), len(spelled))
+        return np.insert(others, places, np.resize(spelled, len(places)))
+
+    @cached_property
+    def _spelled_end(self) -> Ids:
+        text = self._tokenizer.decode([self.end])
+        ids = np.concatenate([self._continuing(character) for character in text])
+        if self.end in ids:
+            raise UserError(
+                f"the end token {quote(text)} is also a part of the text. Set data.end_token to a "
+                "special token."
+            )
+        return ids
+
+    def _spelling(self, number: int) -> str:
+        before, after = (self._tokenizer.decode([self.end, *x]) for x in ([], [number]))
+        text = after[len(before) :]
+        if not text or "\ufffd" in text:  # A part of a character.
+            return self._tokenizer.token(number) or f"<{number}>"
+        return text.translate(VISIBLE)
+
+
+def _context(text: str) -> str:
+    """What no token is likely to join to the start of this text."""
+    return "a" if text[:1].isspace() else "\n"
+
+
+def _matching_places(one: str, other: str) -> list[list[int]]:
+    """In each text: its start, its end, and each line's end if they have as many lines."""
+    lines = [[len(line) + 1 for line in text.split("\n")[:-1]] for text in (one, other)]
+    if len(lines[0]) != len(lines[1]):
+        lines = [[], []]
+    return [[0, *np.cumsum(x), len(text)] for x, text in zip(lines, (one, other), strict=True)]
+
+
+def _named_token(settings: Path, *keys: str) -> str | None:
+    try:
+        found: Any = next(filter(None, map(dict(json.loads(read_text(settings))).get, keys)), None)
+        return found and str(found["content"] if isinstance(found, dict) else found)
+    except (ValueError, TypeError, LookupError, RecursionError) as error:
+        raise UserError(
+            f"{settings} is damaged. Restore it, or set data.start_token and data.end_token."
+        ) from error
