@@ -10,7 +10,8 @@ from sut.config.files import load_config
 from sut.data.batching import Batch
 from sut.model.transformer import Ids
 from sut.model.weights import weights_of
-from sut.training.step import TrainState, TrainStep
+from sut.training.step import TrainStep
+from sut.training.train_state import TrainState
 
 
 class Update:

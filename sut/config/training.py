@@ -31,6 +31,10 @@ ModelName = Annotated[str, AfterValidator(_model_name)]
 
 class LossConfig(SectionWithParts):
     label_smoothing: Rate = option(0.0)
+    balance: Literal["mim", "bias"] = option(
+        "mim", "`bias` balances the experts without a loss, and turns MIM off."
+    )
+    bias_rate: NonNegativeFloat = option(0.01, "How far an update moves each selection bias.")
     mim_weight: NonNegativeFloat = option(0.01, "For the mutual-information loss.")
     switch_weight: NonNegativeFloat = option(0.0, "For the Switch Transformer's balance loss.")
     act_weight: NonNegativeFloat = option(0.001, "For the halting cost, such as expected depth.")
@@ -60,6 +64,8 @@ class TrainConfig(SectionWithParts):
     # Of these two, the one that is set later wins, so a stored config must list this one second.
     epochs: PositiveFloat | None = option(None, "In place of `train.updates`.", le=1_000_000)
     init_from: ModelName | None = option(None, "A run or export to fine-tune.", resume=False)
+    freeze: tuple[str, ...] = option((), "Patterns of weights that stay fixed.", resume=False)
+    ema: Rate | None = option(None, "The decay of an average of the weights.", resume=False)
     seed: Seed = option(0, "For weights, batches, dropout and all other draws.", resume=False)
     batch_tokens: PositiveInt = option(
         4096, "Batch size per side, over all devices, with padding.", le=MAX_INT32

@@ -40,6 +40,8 @@ def validate(settings: Settings) -> Config:
     values = {k: x for k, x in values.items() if _applies(k, keys[k].part, values, settings)}
     if _is_above(settings, "model.halting_rule", "model.halting"):
         values["model.halting"] = True  # Choosing a rule turns halting on.
+    if values.get("loss.balance") == "bias":
+        values |= {f"model.{x}.selection_bias": True for x in ("attention", "feed_forward")}
     order = {key: (x.layer, x.position) for key, x in settings.items()}
     if "train.epochs" in order and order.get("train.updates", ()) > order["train.epochs"]:
         values["train.epochs"] = None

@@ -20,7 +20,7 @@ from sut.inference.splits import Split, encode_inputs, read_splits
 from sut.inference.tracing import Trace, Traced, Tracer
 from sut.inference.truncation import warn_of_lines, warn_of_split
 from sut.model import Transformer
-from sut.model.weights import Weights, abstract_model, weights_of, with_weights
+from sut.model.weights import Weights, abstract_model, count_parameters, weights_of, with_weights
 from sut.parallel import Partitioner
 from sut.storage.models import open_folder
 from sut.storage.stored_task import open_task
@@ -90,7 +90,7 @@ class TrainedModel:
 
     @property
     def parameters(self) -> int:
-        return sum(weight.size for weight in self.weights.values())
+        return count_parameters(self._shapes)
 
     def predict(self, lines: Sequence[str]) -> list[str]:
         """One output for each input. A blank input gives an empty output."""

@@ -1,6 +1,6 @@
 """What the parts of a model share: routers, halting rules, norms, positions and the like."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,23 @@ from sut.config import ModelConfig
 from sut.config.registry import Part
 from sut.errors import UserError
 
+if TYPE_CHECKING:
+    from sut.model.extra_loss import ForwardPass
+
 
 class ModelPart(Part, nnx.Module):
     def setup(self, rngs: nnx.Rngs) -> None:
         """Make the part's weights, if it has any."""
+
+    def state_sums(self, forward: "ForwardPass") -> PyTree:
+        """What `update_state` needs: arrays, each a sum over this part of the batch."""
+        return None
+
+    def update_state(self, sums: Any) -> None:
+        """Assign to the variables that are no `nnx.Param`. This is called once after each update.
+
+        `sums` are the whole batch's `state_sums`. Without those, a router gets its `Usage`.
+        """
 
     def macs(self) -> int:
         """For one token. By default, each of the part's matrices multiplies one vector."""

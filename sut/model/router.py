@@ -56,6 +56,8 @@ class TopKRouter(ModelPart):
         self.settings = config.settings_of(type(self))
         if config.experts > 1:
             self.setup(rngs)
+            if config.selection_bias:
+                self.selection_bias = nnx.Variable(jnp.zeros(config.experts))
 
     def features(self, x: Float[Array, "batch length width"], live: Live, key: Key) -> PyTree:
         """The input of `logits`. Unlike `logits`, it sees whole sequences and the dropout key."""
@@ -69,6 +71,12 @@ class TopKRouter(ModelPart):
         """The softmax's chosen entries, rescaled to sum to 1."""
         top = pick(jnp.exp(jax.nn.log_softmax(logits)), chosen)
         return top / (top.sum(-1, keepdims=True) + 1e-6)  # As in the authors' layers.
+
+    def rebalance(self, usage: Usage, rate: float) -> None:
+        """`b ← b + rate · sign(mean load − load)` (Wang et al., 2024)."""
+        if self.config.selection_bias:
+            load = usage.load.sum(0)
+            self.selection_bias[...] += rate * jnp.sign(load.sum() - len(load) * load)
 
     @jax.named_scope("router")
     def __call__(
@@ -90,7 +98,9 @@ class TopKRouter(ModelPart):
         logits = self.checked("logits", self.logits(features), jax.ShapeDtypeStruct(shape, float))
         logits = logits.astype(float)
         log_p = jax.nn.log_softmax(logits)
-        chosen = _choose(jax.lax.stop_gradient(log_p), self.config.top_k, noise)
+        # The bias sways only the choice. The gates never see it.
+        scores = log_p + self.selection_bias[...][None] if self.config.selection_bias else log_p
+        chosen = _choose(jax.lax.stop_gradient(scores), self.config.top_k, noise)
         p, load = jnp.exp(log_p), jax.nn.one_hot(chosen, self.config.experts).sum(1)
         usage = Usage(jnp.ones(len(p)), p, -(p * log_p).sum(-1), load)
         return (chosen, self.checked("gates", self.gates(logits, chosen), chosen)), usage

@@ -99,6 +99,10 @@ class Checkpoints:
                     raise
         return None
 
+    def format_version(self, update: int) -> int:
+        with self._reading(update) as path:
+            return ocp.checkpointables_metadata(path).custom_metadata.get("format_version", 1)
+
     def load(self, update: int, **shapes: PyTree) -> dict[str, Any]:
         """The named parts, sharded as `shapes` say, however they were saved."""
         with self._reading(update, shapes) as path:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 from filelock import Timeout
 
 from sut.config import EvalConfig
@@ -22,7 +23,10 @@ _MAX_LOOKS = 20
 
 @jax.jit
 def _mean(weights: list[Weights]) -> Weights:
-    return jax.tree.map(lambda *x: sum(x) / len(x), *weights)
+    """State of another type, such as a counter, has no mean. It is the last checkpoint's."""
+    return jax.tree.map(
+        lambda *x: sum(x) / len(x) if jnp.issubdtype(x[0].dtype, jnp.floating) else x[-1], *weights
+    )
 
 
 class RunFolder(ModelFolder):

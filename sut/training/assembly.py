@@ -73,7 +73,7 @@ def _assemble(
     task = open_task(run, config) if saved else origin.task() if origin else make_task(config)
     check_best_metric(config, task)
     check_independence(config)
-    require_memory(TrainStep(config, task.symbols, partitioner).state_shapes(), partitioner)
+    require_memory(TrainStep(config, task.symbols, partitioner))
     for line in describe_data(task.prepare()).split("\n"):
         display.note(line)
     batches = TrainingBatches(checked_examples(task, config, "train"), config.train)

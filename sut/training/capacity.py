@@ -7,15 +7,15 @@ import jax
 from jaxtyping import PyTree
 
 from sut.errors import ResourceError
-from sut.parallel import Partitioner
 from sut.system.cgroups import memory_limit
 from sut.system.printable import si_count
-from sut.training.step import TrainState
+from sut.training.step import TrainStep
 
 
-def require_memory(state: TrainState, partitioner: Partitioner) -> None:
+def require_memory(step: TrainStep) -> None:
     """Counts only what surely lives at once: weights, gradients and the optimiser's state."""
-    needed = 2 * _bytes_on_a_device(state.weights) + _bytes_on_a_device(state.optimizer)
+    state, partitioner = step.state_shapes(), step.partitioner
+    needed = _bytes_on_a_device((state, step.trained(state.weights)))
     device = partitioner.mesh.local_devices[0]
     if device.platform == "cpu":  # Virtual devices share the memory of their host.
         needed, available = needed * len(partitioner.mesh.local_devices), _host_memory()

@@ -10,7 +10,7 @@ from sut.config import Config, MeshConfig
 from sut.model.cost import components, without_halting
 from sut.model.extra_loss import Scalar
 from sut.model.transformer import Ids
-from sut.model.weights import Weights, weights_of
+from sut.model.weights import Weights, parameters_of, weights_of
 from sut.parallel import Partitioner
 from sut.tasks import make_task
 from sut.training.step import TrainStep
@@ -31,7 +31,7 @@ def footprint(config: Config, source_length: int, target_length: int) -> dict[st
     step = TrainStep(config, task.symbols, one_device, task.losses())
     state = step.state_shapes()
     parts: dict[str, int] = {}
-    for name, weight in state.weights.items():
+    for name, weight in parameters_of(step.model).items():
         part = name.partition(".")[0]
         parts[part] = parts.get(part, 0) + weight.size
 
@@ -52,15 +52,15 @@ def footprint(config: Config, source_length: int, target_length: int) -> dict[st
         batch: Any = (source, target)
         return step.objective(step.forward(weights, batch, jax.random.key(0))[0], 0)[0]
 
-    kept_for_gradient = jax.eval_shape(
-        lambda weights, batch: jax.vjp(lambda w: loss(w, *batch), weights)[1],
-        weights_of(step.model),
-        batch,
-    )
+    def pull_back(weights: Weights, source: Ids, target: Ids) -> PyTree:
+        return jax.vjp(lambda x: loss(weights | x, source, target), step.trained(weights))[1]
+
+    kept_for_gradient = jax.eval_shape(pull_back, weights_of(step.model), *batch)
     memory = {
         "weights": _bytes(state.weights),
-        "gradients": _bytes(state.weights),
+        "gradients": _bytes(step.trained(state.weights)),
         "optimizer": _bytes(state.optimizer),
+        **({"average": _bytes(state.average)} if state.average else {}),
         "activations": _bytes(kept_for_gradient),
     }
     return {

@@ -13,16 +13,16 @@ NEARLY_ALL = 0.98
 MAX_DRAWN_LENGTH = 8192  # Masks are quadratic, so a longer row is judged by one of this length.
 
 
-def find_problems(record: Record, config: ModelConfig) -> dict[str, str]:
+def find_problems(record: Record, config: ModelConfig, balance: str = "mim") -> dict[str, str]:
     """A warning for each router or stack that has one."""
-    problems = {}
+    problems, key = {}, "loss.bias_rate" if balance == "bias" else "loss.mim_weight"
     for router, load in record["expert_load"].items():
         k = (config.feed_forward if router.endswith("feed_forward") else config.attention).top_k
         share = sum(sorted(load)[-k:])
         if k < len(load) and share >= NEARLY_ALL:
             problems[router] = (
                 f"routing has collapsed in {router}: {k} of its {len(load)} experts take "
-                f"{share:.0%} of the load. Raise loss.mim_weight, or lower the learning rate."
+                f"{share:.0%} of the load. Raise {key}, or lower the learning rate."
             )
     # With logarithmic steps, or a drawn depth and no halting, tokens are meant to stop together.
     choose_depth = config.halting and not config.log_steps

@@ -21,7 +21,7 @@ from sut.errors import UserError
 from sut.kernels import REFERENCE
 from sut.model.pairs import PairEncoder
 from sut.model.stack import Stack
-from sut.model.weights import weights_of, with_weights
+from sut.model.weights import refusing_assignments, weights_of, with_weights
 
 _ROWS, _LENGTH, _TRIALS = 2, 8, 2
 _TOLERANCE = 1e-4  # A part may subtract the batch's maximum, which changes only the rounding.
@@ -56,7 +56,7 @@ def check_independence(config: Config) -> None:
 def _fault(config: ModelConfig, parts: Sequence[Choice]) -> str | None:
     kinds = {part.kind for part in parts}
     config = _small(config, "activation" in kinds)
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), refusing_assignments():
         if "pair encoder" in kinds and _pairs_mix(config):
             return _OTHER_ROW
         return _stack_fault(config) if kinds - {"pair encoder"} else None

@@ -10,7 +10,7 @@ from sut.config import Config
 from sut.doctor.fallback import check_kernels
 from sut.errors import DivergedError, StoppedError
 from sut.inference.trained import TrainedModel
-from sut.model.weights import weights_of
+from sut.model.weights import count_parameters, weights_of
 from sut.parallel import hosts
 from sut.storage.checkpoints import Progress
 from sut.storage.metrics_file import Record
@@ -24,9 +24,10 @@ from sut.training.logs import MetricsLog
 from sut.training.metrics import Window
 from sut.training.prefetcher import NotFiniteError, Prefetcher, require_finite
 from sut.training.profiling import Profiler
+from sut.training.resumption import saved_state
 from sut.training.saver import Saver
-from sut.training.step import TrainState
 from sut.training.trackers import Tracker
+from sut.training.train_state import TrainState
 from sut.training.validation import Validator
 
 
@@ -130,8 +131,11 @@ class Trainer:
         return bool(patience and progress.best and progress.since_best >= patience)
 
     def _introduce(self) -> None:
-        parameters = sum(w.size for w in weights_of(self.step.model).values())
+        parameters = count_parameters(self.step.model)
         self.display.note(f"{parameters:,} parameters, {self.step.partitioner.describe()}")
+        if self.step.frozen:
+            trained = sum(x.size for x in self.step.trained(weights_of(self.step.model)).values())
+            self.display.note(f"{trained:,} of them are trained, and the rest are frozen")
         if self.step.microbatches > 1:
             self.display.note(f"each update adds up {self.step.microbatches} microbatches")
         for warning in pattern_warnings(self.config.model, self.prefetcher.batches.examples):
@@ -151,8 +155,7 @@ class Trainer:
             return jax.block_until_ready(self.step.state_from(weights))
         if not self.progress.update:
             return jax.block_until_ready(self.step.initial_state())
-        shapes = self.step.state_shapes()._asdict()
-        return TrainState(**self.checkpoints.load(self.progress.update, **shapes))
+        return saved_state(self.checkpoints, self.progress.update, self.step, self.display.note)
 
     def _validate_log_and_save(self, state: TrainState) -> None:
         """Validate, log and save as due. The log comes first, so no saved update is missing."""
@@ -176,7 +179,7 @@ class Trainer:
         return {"update": self.progress.update, "epoch": epoch, **record, **speed}
 
     def _validate(self, state: TrainState) -> dict[str, float]:
-        scores, ranking = self.validator(state.weights)
+        scores, ranking = self.validator(state.for_inference)
         require_finite("validation loss", scores["loss"], self.progress.update)
         self.progress.rank(ranking, self.config.train.keep_best)
         return scores
@@ -206,12 +209,13 @@ class Trainer:
 
     def _model(self, state: TrainState) -> TrainedModel:
         """The next update overwrites the state, so this has a copy."""
-        weights = jax.tree.map(jnp.copy, state.weights)
+        weights = jax.tree.map(jnp.copy, state.for_inference)
         return self.validator.model(weights, self.progress.update)
 
     def _warn(self, record: Record) -> None:
         """Say each problem when it begins, not again at every line."""
-        known, self.problems = self.problems, find_problems(record, self.config.model)
+        known = self.problems
+        self.problems = find_problems(record, self.config.model, self.config.loss.balance)
         for name, problem in self.problems.items():
             if name not in known:
                 self.display.note(f"warning: {problem}")

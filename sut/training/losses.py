@@ -67,7 +67,9 @@ class Objective:
         values = {"cross_entropy": loss}
         for name, term in self.terms.items():
             values[name] = term.value(sums[name])
-            loss += term.weight(update) * values[name]
+            # A term that is only logged must stay out, or microbatches would wait for its sums.
+            if isinstance(weight := term.weight(update), jax.Array) or weight:
+                loss += weight * values[name]
         return loss, values
 
 
@@ -79,7 +81,7 @@ class Mim(ExtraLoss):
         return sum(map(mim, sums), jnp.zeros(()))
 
     def weight(self, update: Update) -> float:
-        return self.config.mim_weight
+        return self.config.mim_weight if self.config.balance == "mim" else 0.0
 
 
 class Switch(Mim):

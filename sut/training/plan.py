@@ -57,12 +57,12 @@ def plan(
         ) from error
     state, usage = step.state_shapes(), program.memory_analysis()
     assert usage is not None
-    memory = {name: _bytes_on_a_device(part) for name, part in state._asdict().items()}
+    memory = {name: _bytes_on_a_device(part) for name, part in state._asdict().items() if part}
     memory["gradients_and_activations"] = usage.temp_size_in_bytes
     # The new state takes the place of the old.
     results = usage.output_size_in_bytes - usage.alias_size_in_bytes
     others = usage.argument_size_in_bytes + results + usage.generated_code_size_in_bytes
-    memory["batch_and_code"] = max(0, others - memory["weights"] - memory["optimizer"])
+    memory["batch_and_code"] = max(0, others - _bytes_on_a_device(state))
     total, hlo = sum(memory.values()), str(program.as_text())
     capacity = gpus[0].memory_bytes if gpus else MEMORY_BYTES.get(partitioner.device.device_kind)
     tokens = {"encoder": rows * source, "decoder": rows * target}

@@ -12,7 +12,8 @@ from sut.data.batching import Batch, TrainingBatches
 from sut.doctor.fallback import compiled
 from sut.training.metrics import Metrics
 from sut.training.speed import Speedometer
-from sut.training.step import TrainState, TrainStep
+from sut.training.step import TrainStep
+from sut.training.train_state import TrainState
 
 _MUST_BE_FINITE = ("loss", "gradient_norm", "weight_norm")
 Augment = Callable[[Batch, np.random.Generator], Batch]

@@ -1,15 +1,23 @@
 """Deciding whether a config may continue the run that is already in a folder."""
 
+from collections.abc import Callable
 from itertools import count
+
+import jax
 
 from sut.config import Config
 from sut.config.data import DATA_FILE_KEYS, DATA_FOLDER_KEYS
 from sut.config.files import differences
 from sut.errors import UserError
+from sut.model.weights import roles_of, state_of
 from sut.storage.changes import forbidden_changes
-from sut.storage.checkpoints import Progress
+from sut.storage.checkpoints import Checkpoints, Progress
 from sut.storage.metrics_file import read_records
+from sut.storage.migrations import trained_variables
 from sut.storage.run_folder import RunFolder
+from sut.training.optimizer import make_optimizer
+from sut.training.step import TrainStep
+from sut.training.train_state import TrainState
 
 
 def check_same_run(run: RunFolder, config: Config) -> None:
@@ -33,6 +41,23 @@ def changes(run: RunFolder, config: Config, progress: Progress) -> list[str]:
         )
     found = differences(run.trained_config(), config)
     return [f"{key} changes from {old} to {new}" for key, (old, new) in found.items()]
+
+
+def saved_state(
+    checkpoints: Checkpoints, update: int, step: TrainStep, note: Callable[[str], None]
+) -> TrainState:
+    shapes, variables = step.state_shapes(), state_of(step.model)
+    if not variables or checkpoints.format_version(update) > 2:
+        return TrainState.restored(**checkpoints.load(update, **shapes.stored()))
+    optimizer = make_optimizer(step.config.optimizer, update, roles_of(step.model))
+    of_all = step.partitioner.placed(jax.eval_shape(optimizer.init, shapes.weights))
+    stored = checkpoints.load(update, weights=shapes.weights, optimizer=of_all)
+    note(
+        f"warning: gradients no longer train {', '.join(variables)}. "
+        "Make each an nnx.Param if they should"
+    )
+    needed = trained_variables.only(stored["optimizer"], shapes.optimizer)
+    return TrainState(stored["weights"], needed)
 
 
 def check_nothing_was_saved(run: RunFolder) -> None:

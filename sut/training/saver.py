@@ -11,7 +11,7 @@ from sut.errors import ResourceError, UserError
 from sut.parallel import hosts
 from sut.storage.checkpoints import Progress
 from sut.storage.run_folder import RunFolder
-from sut.training.step import TrainState
+from sut.training.train_state import TrainState
 
 _copy = jax.jit(lambda state: jax.tree.map(jnp.copy, state))
 
@@ -30,7 +30,7 @@ class Saver:
         if hosts.is_leader():
             self.upload_logs()
         is_first, progress = not self.update, deepcopy(progress)
-        complete = self._run.checkpoints.start_saving(progress, **_copy(state)._asdict())
+        complete = self._run.checkpoints.start_saving(progress, **_copy(state).stored())
         self._pending, self.update = (progress, self._thread.submit(complete)), progress.update
         if is_first:  # A log that runs on past it, with no checkpoint, means that they were lost.
             self.finish()

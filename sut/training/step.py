@@ -16,22 +16,35 @@ from sut.data.batching import Batch
 from sut.model import Transformer, VocabSpec
 from sut.model.depth import Unrolling
 from sut.model.extra_loss import ExtraLoss, ForwardPass, Scalar
-from sut.model.weights import Weights, abstract_model, roles_of, weights_of, with_weights
+from sut.model.state import StateSums, next_state, state_sums
+from sut.model.weights import (
+    Weights,
+    abstract_model,
+    parameters_of,
+    refusing_assignments,
+    roles_of,
+    weights_of,
+    with_weights,
+)
 from sut.parallel import Partitioner
 from sut.parallel.mesh import AXES
 from sut.parallel.partitioner import EVERYWHERE, ROWS, sum_gradients
+from sut.training.freezing import frozen_names, require_some_trained
 from sut.training.losses import Objective, Share, Sums
 from sut.training.metrics import Metrics, count
 from sut.training.optimizer import learning_rate, make_optimizer
 from sut.training.output_loss import expected_output_loss, output_loss
+from sut.training.train_state import TrainState, averaged
 
 Number = Int[Array, ""]
 _DEPTH_STREAM = 2**31 - 1  # No share of a batch has this number, and all of them take one depth.
 
 
-class TrainState(NamedTuple):
-    weights: Weights
-    optimizer: optax.OptState
+class Tallies(NamedTuple):
+    """The sums of a forward pass that take no gradient."""
+
+    counts: Metrics
+    for_state: StateSums
 
 
 class TrainStep:
@@ -46,9 +59,11 @@ class TrainStep:
         self.config, self.partitioner = config, partitioner or Partitioner(config)
         self.model = abstract_model(config.model, symbols)
         self._applying: jax.stages.Compiled | None = None
-        self.optimizer = make_optimizer(
-            config.optimizer, config.train.updates, roles_of(self.model)
-        )
+        self.frozen = frozen_names(config.train.freeze, weights_of(self.model))
+        self._trained = [name for name in parameters_of(self.model) if name not in self.frozen]
+        require_some_trained(config.train.freeze, parameters_of(self.model), len(self._trained))
+        roles = self.trained(roles_of(self.model))
+        self.optimizer = make_optimizer(config.optimizer, config.train.updates, roles)
         self.objective = Objective(config.loss, losses)
         self._draw_depth = config.train.part("depth")(config)
         train, devices = config.train, self.partitioner.mesh.size
@@ -62,17 +77,18 @@ class TrainStep:
         """The batch size, rounded up so that all devices and microbatches get equal parts."""
         return rows + -rows % self._parts
 
+    def trained(self, by_weight: Mapping[str, Any]) -> dict[str, Any]:
+        """Only for the weights that take a gradient: the parameters that are not frozen."""
+        return {name: by_weight[name] for name in self._trained}
+
     def state_shapes(self) -> TrainState:
         """The state's shapes, with their shardings."""
-        weights = weights_of(self.model)
-        return self.partitioner.placed(
-            TrainState(weights, jax.eval_shape(self.optimizer.init, weights))
-        )
+        return self.partitioner.placed(jax.eval_shape(self._starting, weights_of(self.model)))
 
     def initial_state(self) -> TrainState:
         def initialise() -> TrainState:
             model = Transformer(self.config.model, self.model.symbols, rngs=nnx.Rngs(self._key(0)))
-            return TrainState(weights_of(model), self.optimizer.init(weights_of(model)))
+            return self._starting(weights_of(model))
 
         # It runs once, and optimising each weight's random numbers would take a CPU far longer.
         options = (
@@ -86,7 +102,7 @@ class TrainStep:
     def state_from(self, weights: Weights) -> TrainState:
         """A state with these weights and a fresh optimiser."""
         start = jax.jit(
-            lambda weights: TrainState(weights, self.optimizer.init(weights)),
+            self._starting,
             out_shardings=self.partitioner.shardings(self.state_shapes()),
         )
         return start(weights)
@@ -110,42 +126,52 @@ class TrainStep:
             compiling = pool.submit(traced.lower().compile)
             if self._applying is None:
                 apply = self._donating(self._apply, state)
-                self._applying = apply.lower(state, state.weights, done, signals).compile()
+                found = self.trained(state.weights), traced.out_info[2]
+                self._applying = apply.lower(state, *found, done, signals).compile()
         find_gradients, applying = compiling.result(), self._applying
 
         def update(state: TrainState, batch: Batch, done: Number, signals: Array) -> Any:
-            gradients, metrics = find_gradients(state.weights, batch, done)
-            state, more = applying(state, gradients, done, signals)
+            gradients, metrics, for_state = find_gradients(state.weights, batch, done)
+            state, more = applying(state, gradients, for_state, done, signals)
             return state, dict(sorted((metrics | more).items()))
 
         return update
 
-    def gradients(self, weights: Weights, batch: Batch, done: Number) -> tuple[Weights, Metrics]:
-        """The whole batch's gradients, however many devices and microbatches share it."""
-        specs = self.partitioner.specs(weights)
+    def gradients(
+        self, weights: Weights, batch: Batch, done: Number
+    ) -> tuple[Weights, Metrics, StateSums]:
+        """Of the whole batch, however many devices and microbatches share it."""
+        specs = self.partitioner.specs(self.trained(weights))
 
-        def on_device(weights: Weights, batch: Batch, done: Number) -> tuple[Weights, Metrics]:
+        def on_device(weights: Weights, batch: Batch, done: Number) -> Any:
             passes = self._one_pass if self.microbatches == 1 else self._two_passes
-            gradients, sums, counts = passes(weights, batch, done)
+            gradients, sums, tallies = passes(weights, batch, done)
             loss, terms = self._loss(sums, weights, done)
             if self._gathers_rows:
                 # These terms read weights after the sums, and each device has done that in full.
-                direct, _ = jax.grad(self._loss, 1, has_aux=True)(sums, weights, done)
+                direct = jax.grad(lambda x: self._loss(sums, weights | x, done)[0])(
+                    self.trained(weights)
+                )
                 gradients = optax.tree.add_scale(gradients, 1 / self.partitioner.mesh.size, direct)
-            metrics = {"loss": loss, **terms, **jax.lax.psum(counts, AXES)}
-            return sum_gradients(gradients, specs), metrics
+            counts, for_state = jax.lax.psum(tallies, AXES)
+            return sum_gradients(gradients, specs), {"loss": loss, **terms, **counts}, for_state
 
         return self.partitioner.on_each_device(
-            on_device, weights, inputs=(ROWS, EVERYWHERE), results=(specs, EVERYWHERE)
+            on_device, weights, inputs=(ROWS, EVERYWHERE), results=(specs, EVERYWHERE, EVERYWHERE)
         )(weights, batch, done)
 
     def update(
         self, state: TrainState, batch: Batch, done: Number, signals: Int[Array, " devices"]
     ) -> tuple[TrainState, Metrics]:
         """One update: the gradients, and then the optimiser."""
-        gradients, metrics = self.gradients(state.weights, batch, done)
-        state, more = self._apply(state, gradients, done, signals)
+        gradients, metrics, for_state = self.gradients(state.weights, batch, done)
+        state, more = self._apply(state, gradients, for_state, done, signals)
         return state, metrics | more
+
+    def _starting(self, weights: Weights) -> TrainState:
+        trained = self.trained(weights)
+        average = optax.tree.zeros_like(trained) if self.config.train.ema else None
+        return TrainState(weights, self.optimizer.init(trained), average)
 
     def _arguments(self, shapes: tuple[tuple[int, ...], ...]) -> tuple[TrainState, Batch, Any, Any]:
         """The arguments of `update`, as shapes with their shardings."""
@@ -164,13 +190,20 @@ class TrainStep:
         self,
         state: TrainState,
         gradients: Weights,
+        for_state: StateSums,
         done: Number,
         signals: Int[Array, " devices"],
     ) -> tuple[TrainState, Metrics]:
-        changes, optimizer = self.optimizer.update(gradients, state.optimizer, state.weights)
-        weights = optax.apply_updates(state.weights, changes)
-        return TrainState(weights, optimizer), {
-            "weight_norm": optax.tree.norm(weights),
+        trained = self.trained(state.weights)
+        changes, optimizer = self.optimizer.update(gradients, state.optimizer, trained)
+        trained = optax.apply_updates(trained, changes)
+        weights = state.weights | trained
+        moved = next_state(self.model, weights, for_state, self.config.loss)
+        weights |= {name: x for name, x in moved.items() if name not in self.frozen}
+        decay = self.config.train.ema
+        average = averaged(state.average, trained, decay, done + 1) if decay else None
+        return TrainState(weights, optimizer, average), {
+            "weight_norm": optax.tree.norm(trained),
             "gradient_norm": optax.tree.norm(gradients),
             "learning_rate": learning_rate(self.config.optimizer, self.config.train.updates, done),
             "signal": signals.max(),
@@ -182,28 +215,38 @@ class TrainStep:
 
     def _one_pass(
         self, weights: Weights, batch: Batch, done: Number
-    ) -> tuple[Weights, Sums, Metrics]:
-        forward = partial(self._forward, batch=batch, done=done, part=0)
-        sums, pull_back, counts = jax.vjp(forward, weights, has_aux=True)
+    ) -> tuple[Weights, Sums, Tallies]:
+        sums, pull_back, tallies = self._linearised(weights, batch, done, 0)
         totals = jax.lax.psum(sums, AXES)
-        return pull_back(self._cotangent(totals, weights, done))[0], totals, counts
+        return pull_back(self._cotangent(totals, weights, done))[0], totals, tallies
 
     def _two_passes(
         self, weights: Weights, batch: Batch, done: Number
-    ) -> tuple[Weights, Sums, Metrics]:
-        """The compiler keeps only as much of the first pass as the cotangent depends on."""
+    ) -> tuple[Weights, Sums, Tallies]:
+        """The compiler keeps only as much of the first pass as the cotangent depends on.
+
+        If every term is a mean over tokens, that is only the count of them.
+        """
         parts = jax.tree.map(lambda x: x.reshape(self.microbatches, -1, x.shape[1]), batch)
         sums, _ = _sum_over(lambda batch, part: self._forward(weights, batch, done, part), parts)
         cotangent = self._cotangent(jax.lax.psum(sums, AXES), weights, done)
 
-        def both_ways(batch: Batch, part: Number) -> tuple[Weights, Sums, Metrics]:
-            forward = partial(self._forward, batch=batch, done=done, part=part)
-            sums, pull_back, counts = jax.vjp(forward, weights, has_aux=True)
-            return pull_back(cotangent)[0], sums, counts
+        def both_ways(batch: Batch, part: Number) -> tuple[Weights, Sums, Tallies]:
+            sums, pull_back, tallies = self._linearised(weights, batch, done, part)
+            return pull_back(cotangent)[0], sums, tallies
 
-        gradients, sums, counts = _sum_over(both_ways, parts)
-        return gradients, jax.lax.psum(sums, AXES), counts
+        gradients, sums, tallies = _sum_over(both_ways, parts)
+        return gradients, jax.lax.psum(sums, AXES), tallies
 
+    def _linearised(
+        self, weights: Weights, batch: Batch, done: Number, part: Number | int
+    ) -> tuple[Sums, Callable[[Sums], tuple[Weights]], Tallies]:
+        def forward(trained: Weights) -> tuple[Sums, Tallies]:
+            return self._forward(weights | trained, batch, done, part)
+
+        return jax.vjp(forward, self.trained(weights), has_aux=True)
+
+    @refusing_assignments()
     def forward(
         self,
         weights: Weights,
@@ -211,8 +254,8 @@ class TrainStep:
         key: PRNGKeyArray,
         unrolling: Unrolling | None = None,
         share: Share | None = None,
-    ) -> tuple[Sums, Callable[[], Metrics]]:
-        """The sums for the loss, and a function that counts what the log needs."""
+    ) -> tuple[Sums, Callable[[], Tallies]]:
+        """The sums for the loss, and a function that gives those for the log and the state."""
         model, (source, target) = with_weights(self.model, weights), map(jnp.asarray, batch)
         kernels, smoothing = self.partitioner.kernels, self.config.loss.label_smoothing
         states, stacks = model.read_out(
@@ -229,13 +272,14 @@ class TrainStep:
             loss = loss._replace(
                 total=expected_output_loss(model, exits, target, smoothing, kernels)
             )
-        sums = self.objective.sums(loss, ForwardPass(stacks, source, target, model), share)
+        forward = ForwardPass(stacks, source, target, model)
+        sums = self.objective.sums(loss, forward, share)
         counts = {"targets": loss.tokens, "correct": correct}
-        return sums, lambda: counts | count(model, stacks, source)
+        return sums, lambda: Tallies(counts | count(model, stacks, source), state_sums(forward))
 
     def _forward(
         self, weights: Weights, batch: Batch, done: Number, part: Number | int
-    ) -> tuple[Sums, Metrics]:
+    ) -> tuple[Sums, Tallies]:
         number = jax.lax.axis_index(AXES) * self.microbatches + part
         share = Share(number, self._parts) if self._gathers_rows else None
         key = self._key(done + 1)

@@ -27,7 +27,8 @@ from sut.model.weights import abstract_model, weights_of, with_weights
 from sut.parallel import Partitioner
 from sut.parallel.mesh import mesh_shape
 from sut.tasks import make_task
-from sut.training.step import TrainState, TrainStep
+from sut.training.step import TrainStep
+from sut.training.train_state import TrainState
 from tests.support import TINY, VOCAB, random_ids, randomised, read_metrics
 
 SETTINGS = [
