@@ -4,6 +4,7 @@ from sut.report.figures import show
 from sut.report.plots import (
     plot_depth_by_difficulty,
     plot_depth_by_token_type,
+    plot_depth_by_word,
     plot_expert_load,
     plot_halting_map,
     plot_live_share,
@@ -19,6 +20,7 @@ __all__ = [
     "Report",
     "plot_depth_by_difficulty",
     "plot_depth_by_token_type",
+    "plot_depth_by_word",
     "plot_expert_load",
     "plot_halting_map",
     "plot_live_share",

@@ -26,6 +26,7 @@ from sut.report.selection import (
     thinned,
 )
 from sut.report.statistics import Pool, grouped, summarise_depth, summarise_router
+from sut.report.words import words_by_depth
 from sut.storage.run_folder import RunFolder
 from sut.tasks import Task
 from sut.tasks.description import Verdict
@@ -151,6 +152,7 @@ class Analysis:
             "difficulty": scale.name if scale else "input length in tokens",
             "depth": {
                 stack: summarise_depth(pool, self.described.token_types, steps)
+                | {"by_word": words_by_depth([trace.stacks[stack] for trace in traces])}
                 for stack, pool in pools.items()
             },
             "routers": {

@@ -118,6 +118,7 @@ def _charts(runs: plots.Runs) -> Iterator[tuple[str, Chart]]:
         yield "depth-by-difficulty", chart("depth", title, plots.plot_depth_by_difficulty)
         title = "Depth by token type"
         yield "depth-by-token-type", chart("depth", title, plots.plot_depth_by_token_type)
+        yield from _word_charts(runs)
         yield "live-share", chart("depth", "Tokens live at each step", plots.plot_live_share)
         splits = list({split: None for run in runs for split in swept(run)})
         curves = len(splits) if len(runs) == 1 else len(runs)  # Each has a line of the legend.
@@ -140,6 +141,21 @@ def _charts(runs: plots.Runs) -> Iterator[tuple[str, Chart]]:
             title = label[0].upper() + label[1:].partition(" (")[0]
             name = f"training-{curve.replace('_', '-')}"
             yield name, chart("training", title, plots.plot_training, curve)
+
+
+def _word_charts(runs: plots.Runs) -> Iterator[tuple[str, Chart]]:
+    for number, run in enumerate(runs):
+        for stack, depth in run["depth"].items():
+            if run["halting"] and depth["by_word"]:
+                draw = partial(_draw_words, run=run, stack=stack)
+                picture = Picture(draw, (_SIZE[0], 0.17 * len(depth["by_word"]) + 0.9))
+                title = f"Words that take the most and fewest {stack} steps"
+                title += f" in {run['name']}" * (len(runs) > 1)
+                yield _file_name(runs, number, "words", stack), Chart("depth", picture, title)
+
+
+def _draw_words(figure: Figure, run: RunNumbers, stack: str) -> None:
+    plots.plot_depth_by_word(figure.subplots(), run, stack)
 
 
 def _draw_load(figure: Figure, run: RunNumbers, router: str, by: Any) -> None:

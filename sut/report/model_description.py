@@ -34,6 +34,9 @@ _RULES = {
 }
 # The paper's choice for each key, and words for any other.
 _CHOICES = {
+    "model.block": ("standard", "the {} block"),
+    "model.attention.sublayer": ("standard", "the {} attention sublayer"),
+    "model.feed_forward.sublayer": ("standard", "the {} feed-forward sublayer"),
     "model.pair_encoder": ("joint", "a {} encoder"),
     "model.attention.positions": ("relative", "{} positions"),
     "model.attention.normaliser": ("softmax", "{} attention"),
@@ -76,6 +79,8 @@ def departures(run: Run) -> str:
         **{_EXTRA_LOSSES.get(name, f"the {name} loss"): True for name in extra},
         "blocks outside the loop": any(layers),
         "several blocks in a step": config["model.group"] > 1,
+        "adapters for each step": config["model.adapter_rank"],
+        "shared experts": config["model.feed_forward.shared_experts"],
         "steps that grow with the length": config["model.log_steps"],
     }
     for key, (papers, words) in _CHOICES.items():

@@ -36,6 +36,7 @@ CURVES = {
 }
 # The least range of a trade-off's axis, so that a change in a few answers does not fill it.
 _MIN_RANGE = 0.08  # Of a share, or else of the highest score.
+_MAX_WORD = 20  # Characters.
 _LETTERS_ACROSS = 3  # A longer token is written upwards.
 
 
@@ -93,6 +94,19 @@ def plot_depth_by_token_type(ax: Axes, runs: Runs) -> None:
     ax.set(xlabel="depth (steps)", ylabel="token type", xlim=_depth_range(runs))
     ax.set_ylim(len(types) - 0.5, -0.5)
     _finish(ax, entries)
+
+
+def plot_depth_by_word(ax: Axes, run: RunNumbers, stack: str) -> None:
+    """The words that take the most steps and the fewest, each with its count."""
+    depth = run["depth"][stack]
+    words, counts, means = _columns(depth["by_word"], "word", "count", "mean")
+    ax.barh(range(len(words)), means, 0.7, color=line_style(0)["color"])
+    labels = [f"{printable(x[:_MAX_WORD])} ({n:,})" for x, n in zip(words, counts, strict=True)]
+    ax.set_yticks(range(len(words)), labels, **LITERAL)
+    ax.axvline(depth["mean"], color=GREY, linestyle=":")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="mean depth (steps); dotted, of all tokens", ylabel="word (count)")
+    ax.set(xlim=(0, run["steps"]), ylim=(len(words) - 0.5, -0.5))
 
 
 def plot_live_share(ax: Axes, runs: Runs) -> None:
