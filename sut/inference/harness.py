@@ -1,0 +1,189 @@
+"""A language model as a back end of EleutherAI's harness. It reads requests as `hf` there does."""
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from lm_eval import simple_evaluate
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.tasks import TaskManager
+
+from sut.config import DecodeConfig
+from sut.config.files import load_config
+from sut.errors import UserError, first_line, quote
+from sut.inference.continuations import ContinuationScorer, Pair, context_length
+from sut.inference.likelihood import Likelihoods
+from sut.inference.prediction import predictions
+from sut.inference.predictor import Predictor
+from sut.inference.sampling import Seeds
+from sut.inference.trained import TrainedModel
+from sut.system.progress import progress
+from sut.tasks.language_model import LanguageModelTask
+
+_RESAMPLES = 1000  # For the standard error of a perplexity. The harness's 100,000 take minutes.
+
+
+class HarnessModel(TemplateLM):
+    def __init__(self, model: TrainedModel) -> None:
+        super().__init__()
+        if not isinstance(model.task, LanguageModelTask):
+            raise UserError(
+                f"data.task={model.config.data.task} is no language model, which the harness "
+                "needs. Score it with `sut eval`."
+            )
+        self._model, self._task, self._scorer = model, model.task, ContinuationScorer(model)
+        self._steps = self._tokens = 0
+
+    @property
+    def mean_depth(self) -> float | None:
+        """Over every token that has been read or written."""
+        return self._steps / self._tokens if self._tokens else None
+
+    @property
+    def eot_token_id(self) -> int | None:
+        return self._task.symbols.end
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self._task.symbols.start
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        """Of any length, since a long text is cut or read in windows."""
+        vocabulary, start = self._task.vocabulary, [self.prefix_token_id]
+        if self._task.block_size:
+            ids = vocabulary.encode_prompt(string)
+        else:
+            ids = vocabulary.encode([string])[0][:-1]
+        is_added = add_special_tokens is not False and self._model.config.data.add_start_token
+        return start + ids if is_added and ids[:1] != start else ids
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_: Any
+    ) -> list[tuple[float, bool]]:
+        # A continuation that merged into the context's last token would otherwise be certain.
+        pairs = [
+            (context or [self.prefix_token_id], continuation or self.tok_encode(text, False))
+            for (_, text), context, continuation in requests
+        ]
+        found = self._score(pairs)
+        return list(zip(found.log_probability.tolist(), found.exact.tolist(), strict=True))
+
+    def loglikelihood_rolling(self, requests: list[Instance], **_: Any) -> list[float]:
+        pairs = [([self.prefix_token_id], self.tok_encode(x.args[0])) for x in requests]
+        return self._score(pairs).log_probability.tolist()
+
+    def generate_until(self, requests: list[Instance], **_: Any) -> list[str]:
+        settings = [normalize_gen_kwargs(request.args[1]) for request in requests]
+        alike, outputs = defaultdict(list), [""] * len(requests)
+        for place, given in enumerate(settings):
+            alike[self._decode_config(given)].append(place)
+        for decode, places in alike.items():
+            texts = self._generate([requests[place].args[0] for place in places], decode)
+            for place, text in zip(places, texts, strict=True):
+                outputs[place] = postprocess_generated_text(text, settings[place]["until"], None)
+        return outputs
+
+    def _score(self, pairs: Sequence[Pair]) -> Likelihoods:
+        found = self._scorer(pairs)
+        self._steps += int(found.steps.sum())
+        self._tokens += int(found.tokens.sum())
+        return found
+
+    def _decode_config(self, given: dict[str, Any]) -> DecodeConfig:
+        """Greedy, unless the task says otherwise. Of the model's own keys, only the seed counts."""
+        given = dict(given)
+        temperature, samples = given.pop("temperature", 1.0), given.pop("do_sample")
+        settings = dict(DecodeConfig(seed=self._model.config.decode.seed)) | {
+            "temperature": temperature if samples else 0,
+            "max_new_tokens": given.pop("max_gen_toks"),
+            "beam": given.pop("num_beams", 1),
+            "top_k": given.pop("top_k", None) or None,
+            "top_p": given.pop("top_p", 1.0),
+        }
+        for key in given.keys() - {"until"}:
+            raise UserError(f"sut lacks {quote(key)}. Remove it from the task's generation_kwargs.")
+        return load_config(self._model.config, {"decode": settings}).decode
+
+    def _generate(self, prompts: Sequence[str], decode: DecodeConfig) -> list[str]:
+        model, context = self._model, context_length(self._model.config)
+        # If the answer alone would fill the context, the model's window slides along it.
+        room = max(context - (decode.max_new_tokens or 0), 0) or context
+        ids = [self.tok_encode(x)[-room:] or [self.prefix_token_id] for x in prompts]
+        tokens, threshold = model.config.eval.batch_tokens, model.config.model.threshold
+        predictor, batches = (
+            Predictor(model.module, model.task, decode, model.partitioner, tokens),
+            [],
+        )
+        with progress("generating", len(ids)) as advance:
+            for batch in predictor.answer(model.weights, ids, threshold, Seeds(decode.seed)):
+                batches.append(batch)
+                self._steps += int(batch.depths["decoder"].sum())
+                self._tokens += int((batch.depths["decoder"] > 0).sum())
+                advance(len(batch.members))
+        return [prediction.output for prediction in predictions(model.task, ids, batches)]
+
+
+class _Tasks(TaskManager):
+    """Says a fault in a task's file or data in one message."""
+
+    def load(self, task_list: Any) -> Any:
+        try:
+            loaded = super().load(task_list)
+        except Exception as error:  # It runs templates and readers, which can raise anything.
+            raise UserError(
+                f"the harness cannot load {', '.join(task_list)} ({first_line(error)}). Check the "
+                "task's YAML file and its data. Relative paths start from the current folder."
+            ) from error
+        for name in (name for name, task in loaded["tasks"].items() if task.config.unsafe_code):
+            raise UserError(f"{name} would run the code that the model writes. Leave it out.")
+        return loaded
+
+
+def find_tasks(names: Sequence[str], include_path: Path | None) -> TaskManager:
+    if include_path and not include_path.is_dir():
+        raise UserError(
+            f"--include-path {quote(str(include_path))} is no folder. Give the one that holds "
+            "your tasks' YAML files."
+        )
+    tasks = _Tasks(include_path=include_path, include_defaults=False)
+    if not set(names) <= set(tasks.all_subtasks):  # Listing the harness's own takes seconds.
+        tasks = _Tasks(include_path=include_path)
+    for name in (name for name in names if name not in tasks.all_tasks):
+        near = "".join(f" Did you mean {x}?" for x in get_close_matches(name, tasks.all_tasks, 1))
+        raise UserError(
+            f"the harness has no task {quote(name)}.{near} For your own, give --include-path."
+        )
+    return tasks
+
+
+def run_harness(
+    model: TrainedModel,
+    names: Sequence[str],
+    tasks: TaskManager,
+    limit: int | None = None,
+    shots: int | None = None,
+) -> dict[str, Any]:
+    back_end = HarnessModel(model)
+    os.environ["DISABLE_MULTIPROC"] = "1"  # Its bootstrap would fork, which JAX's threads forbid.
+    with redirect_stdout(sys.stderr):
+        found = simple_evaluate(
+            back_end,
+            tasks=list(names),
+            task_manager=tasks,
+            limit=limit,
+            num_fewshot=shots,
+            bootstrap_iters=_RESAMPLES,
+            log_samples=False,
+            torch_random_seed=None,
+        )
+    kept = {key: found[key] for key in ("results", "versions", "n-shot", "n-samples")}
+    return kept | {"mean_depth": back_end.mean_depth}
