@@ -1,0 +1,1 @@
+"""Turning one model into another: from and to the format of `transformers`, and into a loop."""
