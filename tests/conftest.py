@@ -11,6 +11,7 @@ import pytest
 # Never look for a TPU or a cluster. Set JAX_PLATFORMS=cuda,cpu to test on a GPU.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Tests spend their time compiling, not running.
 XLA_FLAGS = "--xla_backend_optimization_level=0"

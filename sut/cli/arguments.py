@@ -24,7 +24,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     # argparse leaves behind the settings that follow an option.
     if unknown := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown option {unknown[0]!r}")
-    if rest and arguments.function in ("theory", "presets"):
+    if rest and arguments.function in ("theory", "presets", "import_model"):
         parser.error(f"unexpected {rest[0]!r}")
     arguments.overrides = [*arguments.overrides, *rest]
     if arguments.function == "doctor" and "=" in (arguments.config or ""):
@@ -70,8 +70,7 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="config settings"
         )
-        command.add_argument("--json", action="store_true", help="print results as JSON")
-        _add_plugin_option(command)
+        _add_shared_options(command)
         return command
 
     train = add(
@@ -121,7 +120,28 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("score", "score", "run", "Print the log-probability of each target.", "sources", "targets")
     export = add("export", "export", "run", "Write the weights, config and vocabulary alone.")
-    export.add_argument("--out", required=True, type=location, metavar="DIR", help="a new folder")
+    export.add_argument(
+        "--format",
+        choices=("sut", "transformers"),
+        default="sut",
+        help="transformers writes a dense model as a Llama, with any loop unrolled (default: sut)",
+    )
+    summary = "Write a Llama or a Mistral, with its tokenizer, as an export."
+    imported = commands.add_parser("import", help=summary, description=summary)
+    imported.set_defaults(function="import_model", overrides=[])
+    imported.add_argument(
+        "model", metavar="MODEL", help="a folder of safetensors, or a name on the Hugging Face Hub"
+    )
+    _add_shared_options(imported)
+    fold = add("fold", "fold", "run", "Tie an untied model's layers into a loop, with adapters.")
+    _add_fold_options(fold)
+    for command in (export, imported, fold):
+        command.add_argument(
+            "--out", required=True, type=location, metavar="DIR", help="a new folder"
+        )
+    _add_harness_options(
+        add("lm-eval", "lm_eval", "run", "Score a language model with EleutherAI's harness.")
+    )
     add("prepare", "prepare", "config", "Only read the data, train the vocabulary and tokenise.")
     info = add(
         "info", "info", "config", "Print parameters, MACs and memory, without data or weights."
@@ -145,14 +165,18 @@ def build_parser() -> argparse.ArgumentParser:
     add("config", "config", "config", "Print the config, with every key.")
     presets = commands.add_parser("presets", help="List the presets.")
     presets.set_defaults(function="presets", overrides=[])
-    presets.add_argument("--json", action="store_true", help="print results as JSON")
-    _add_plugin_option(presets)
+    _add_shared_options(presets)
     add("doctor", "doctor", "config", "Check this device's kernels against the reference.")
     summary = "Run the companion results: sparse patterns, logarithmic depth and n-gram models."
     add_theory_commands(
         commands.add_parser("theory", help=summary, description=summary), _count, _add_plugin_option
     )
     return parser
+
+
+def _add_shared_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print results as JSON")
+    _add_plugin_option(command)
 
 
 def _add_plugin_option(command: argparse.ArgumentParser) -> None:
@@ -284,6 +308,41 @@ def _add_report_options(command: argparse.ArgumentParser) -> None:
     _add_thresholds(command)
 
 
+def _add_fold_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--blocks",
+        required=True,
+        type=_count,
+        metavar="N",
+        help="shared blocks in the loop; N must divide the number of layers",
+    )
+    command.add_argument(
+        "--rank",
+        required=True,
+        type=_rank,
+        metavar="R",
+        help="of each step's adapters; `full` is exact, and 0 leaves them out",
+    )
+
+
+def _add_harness_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--tasks", required=True, type=_names, metavar="A,B,...", help="tasks or groups of them"
+    )
+    command.add_argument(
+        "--include-path", type=local_path, metavar="DIR", help="a folder of your own task files"
+    )
+    command.add_argument(
+        "--limit", type=_count, metavar="N", help="take the first N examples of each task"
+    )
+    command.add_argument(
+        "--num-fewshot",
+        type=partial(_count, least=0),
+        metavar="N",
+        help="solved examples before each (default: the task's)",
+    )
+
+
 def _add_cluster_options(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group(
         "several hosts",
@@ -311,6 +370,18 @@ def _count(text: str, least: int = 1) -> int:
     if not text.isdecimal() or not least <= int(text) <= 100_000:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to 100000")
     return int(text)
+
+
+def _rank(text: str) -> int | None:
+    if text != "full" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor `full`")
+    return None if text == "full" else int(text)
+
+
+def _names(text: str) -> list[str]:
+    if not (names := [name.strip() for name in text.split(",") if name.strip()]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not names, as in piqa,arc_easy")
+    return list(dict.fromkeys(names))
 
 
 def _numbers(text: str) -> list[float]:

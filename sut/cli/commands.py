@@ -5,14 +5,18 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from io import BufferedIOBase, TextIOWrapper
 from pathlib import Path
 from typing import Any, cast
 
 from sut import api
 from sut.cli import tables
+from sut.cli.benchmark_table import print_benchmarks
 from sut.cli.shading import print_depths
 from sut.config.files import load_config
+from sut.conversion import folding
+from sut.conversion.exporting import write_transformers
 from sut.data.corpus import ParallelFiles, read_aligned
 from sut.doctor import diagnose, usual_preset
 from sut.errors import CheckFailedError, LineError, UserError, quote
@@ -28,7 +32,7 @@ from sut.storage.inputs import Inputs
 from sut.storage.models import open_folder
 from sut.storage.stored_task import open_task
 from sut.system.compile_cache import keeping_compiled_programs
-from sut.system.files import Location, check_writable, is_remote, write_output
+from sut.system.files import Location, check_writable, is_remote, local_path, write_output
 from sut.system.printable import printable
 from sut.system.text import stream_lines
 from sut.tasks import Task, choose_splits, make_task
@@ -224,14 +228,62 @@ def score(arguments: Namespace) -> None:
 
 
 def export(arguments: Namespace) -> None:
-    if not is_remote(arguments.out):
-        Inputs.of_models([arguments.run], arguments.overrides).refuse_replacing(arguments.out)
+    out = local_path(arguments.out) if arguments.format == "transformers" else arguments.out
+    folder = _new_folder(out, arguments.run, arguments.overrides)
     model = api.load(arguments.run, arguments.overrides)
-    folder = ExportFolder(arguments.out)
-    folder.write(model.config, model.task, model.weights, model.updates)
+    if arguments.format == "transformers":
+        write_transformers(model, folder.path)
+    else:
+        folder.write(model.config, model.task, model.weights, model.updates)
     report = {"folder": folder.location, "updates": model.updates}
     written = printable(f"exported {_origin(model)} to {folder.location}")
     print(json.dumps(report) if arguments.json else written)
+
+
+def import_model(arguments: Namespace) -> None:
+    from sut.conversion.importing import read_transformers  # The Hub's client is slow to import.
+
+    folder = _new_folder(arguments.out)
+    config, task, weights = read_transformers(arguments.model)
+    folder.write(config, task, weights, updates=[0])
+    parameters = sum(x.size for x in weights.values())
+    report = {"folder": folder.location, "parameters": parameters, "layers": config.model.layers}
+    written = (
+        f"imported {arguments.model} to {folder.location}: "
+        f"{parameters:,} parameters in {config.model.layers} layers"
+    )
+    print(json.dumps(report) if arguments.json else printable(written))
+
+
+def fold(arguments: Namespace) -> None:
+    folder = _new_folder(arguments.out, arguments.run, arguments.overrides)
+    model = api.load(arguments.run, arguments.overrides)
+    symbols = model.task.symbols
+    config = folding.folded_config(model.config, symbols, arguments.blocks, arguments.rank)
+    weights = folding.fold(model.weights, config, symbols)
+    folder.write(config, model.task, weights, model.updates)
+    loop, parameters = config.model, sum(x.size for x in weights.values())
+    report = {"folder": folder.location, "blocks": loop.group, "steps": loop.steps}
+    report |= {"rank": loop.adapter_rank, "parameters_before": model.parameters}
+    written = (
+        f"folded {loop.layers} layers to {folder.location}: {loop.group} blocks × {loop.steps} "
+        f"steps at rank {loop.adapter_rank}, from {model.parameters:,} to {parameters:,} parameters"
+    )
+    print(json.dumps(report | {"parameters": parameters}) if arguments.json else printable(written))
+
+
+def lm_eval(arguments: Namespace) -> None:
+    if not find_spec("lm_eval"):
+        raise UserError("`sut lm-eval` needs the harness. Install sut with its `lm-eval` extra.")
+    from sut.inference.harness import find_tasks, run_harness
+
+    tasks = find_tasks(arguments.tasks, arguments.include_path)
+    model = api.load(arguments.run, arguments.overrides)
+    found = run_harness(model, arguments.tasks, tasks, arguments.limit, arguments.num_fewshot)
+    if arguments.json:
+        print(json.dumps(found, default=float))
+    else:
+        print_benchmarks(found)
 
 
 def prepare(arguments: Namespace) -> None:
@@ -246,6 +298,18 @@ def theory(arguments: Namespace) -> None:
     from sut.cli import theory as theory_commands  # SciPy is slow to import.
 
     getattr(theory_commands, arguments.result)(arguments)
+
+
+def _new_folder(
+    out: Location, run: str | None = None, overrides: Sequence[str] = ()
+) -> ExportFolder:
+    """A folder that is taken is refused now, and not after a download or a conversion."""
+    if run and not is_remote(out):
+        Inputs.of_models([run], overrides).refuse_replacing(Path(out))
+    folder = ExportFolder(out)
+    if folder.path.is_file() or any(folder.path.glob("*")):
+        raise UserError(f"{folder.location} already exists. Choose a new folder for --out.")
+    return folder
 
 
 def _score_splits(
