@@ -19,6 +19,7 @@ _COLUMNS = {
     "examples": ("examples", "{}"),
     "accuracy": ("accuracy", "{:.1%}"),
     "macro_f1": ("macro-F1", "{:.1%}"),
+    "bits_per_byte": ("bits/byte", "{:.3f}"),
     "bits_per_character": ("bits/char", "{:.3f}"),
     "longest_prefix": ("n*", "{}"),
     "perplexity": ("perplexity", "{:.2f}"),
@@ -149,10 +150,11 @@ def print_comparison(found: Mapping[str, Any]) -> None:
     for split in runs[0]["splits"]:
         scores = [_with_savings(run["splits"][split]) for run in runs]
         own = [key for key, x in scores[0].items() if _is_number(x)]
-        rows.append([f"{split}, {scores[0]['examples']:,} examples"])
+        unit = "parts" if "parts" in own else "examples"
+        rows.append([f"{split}, {scores[0][unit]:,} {unit}"])
         for key, (heading, form) in _columns(own).items():
             is_shown = any(x.get(key) if key == "truncated" else key in x for x in scores)
-            if is_shown and key != "examples":
+            if is_shown and key not in ("examples", "parts"):
                 cells = ("-" if x.get(key) is None else form.format(x[key]) for x in scores)
                 rows.append([f"  {heading}", *cells])
             if key == metric:

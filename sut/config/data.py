@@ -88,10 +88,10 @@ class DataConfig(SectionWithParts):
     )
     # The user's own files.
     train: AbsolutePaths | None = option(
-        None, "Files, with commas between. Translation adds `.LANG` to each.", resume=True
+        None, "Files, folders or globs, with commas between. Translation adds `.LANG`.", resume=True
     )
-    valid: DataPath | None = option(None, "One such file.", resume=True)
-    test: DataPath | None = option(None, "One such file.", resume=True)
+    valid: DataPath | None = option(None, "One of those.", resume=True)
+    test: DataPath | None = option(None, "One of those.", resume=True)
     valid_fraction: PositiveFloat | None = option(
         None, "The share held out if `data.valid` is unset.", lt=1
     )

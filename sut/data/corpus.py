@@ -1,6 +1,5 @@
 """Pairs of texts in files: a line in each of two files, or two cells of a line."""
 
-import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Bool
 
+from sut.data.shards import shards
 from sut.errors import LineError, UserError, quote
 from sut.system.files import is_remote
 from sut.system.remote import exists, local_copy
@@ -137,8 +137,13 @@ def read_aligned(path: Path, references: Sequence[str], split: str, what: str) -
     return outputs[:count] + [""] * (count - len(outputs))
 
 
-def find_files(split: str, setting: str, suffix: str = "") -> list[Path]:
-    """The files that the `setting` of `data.train`, `data.valid` or `data.test` names."""
+def find_files(
+    split: str, setting: str, suffix: str = "", held_out: Sequence[str] = ()
+) -> list[Path]:
+    """The files that the `setting` of `data.train`, `data.valid` or `data.test` names.
+
+    A folder or a glob gives none of the files that the settings in `held_out` name.
+    """
     paths = setting.split(",") if split == "train" else [setting]
     for path in paths if suffix else ():
         if Path(path).is_dir() and not any(Path(path + suffix + x).exists() for x in ("", ".gz")):
@@ -146,7 +151,9 @@ def find_files(split: str, setting: str, suffix: str = "") -> list[Path]:
                 f"{quote(path)} is a folder. Give the path of a file in it, without its {suffix}."
             )
     try:
-        return [plain_or_gzipped(path + suffix) for path in paths]
+        if suffix:
+            return [plain_or_gzipped(path + suffix) for path in paths]
+        return [file for path in paths for file in _files_named(path, held_out)]
     except UserError as error:
         if "," not in setting:
             raise
@@ -157,6 +164,26 @@ def find_files(split: str, setting: str, suffix: str = "") -> list[Path]:
             else f"data.{split} is one path: only data.train takes several, with commas."
         )
         raise UserError(f"{error} {advice}") from error
+
+
+def _files_named(name: str, held_out: Sequence[str]) -> list[Path]:
+    if (found := _shards(name)) is None:
+        return [plain_or_gzipped(name)]
+    if not found:
+        raise UserError(f"{quote(name)} holds or matches no files. Check the data settings.")
+    others = {x.resolve() for other in held_out for x in _files_named(other, ())}
+    if not (kept := [path for path in found if path.resolve() not in others]):
+        raise UserError(
+            f"every file of {quote(name)} is also in data.valid or data.test. Give those other "
+            "files, or set data.valid_fraction in their place."
+        )
+    return kept
+
+
+def _shards(name: str) -> list[Path] | None:
+    if is_remote(name):
+        return shards(str(local_copy(name))) if exists(name) else None
+    return shards(name)
 
 
 def plain_or_gzipped(path: str | Path) -> Path:
@@ -193,8 +220,3 @@ def holds_pairs(prefix: Path) -> bool:
                 return False
     left, right = (sum(1 for _ in read_lines(path)) for path in files)
     return left == right
-
-
-def digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

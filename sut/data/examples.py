@@ -23,12 +23,18 @@ class Sequences:
     @classmethod
     def of(cls, sequences: Sequence[Sequence[int]]) -> Self:
         lengths = np.array([len(sequence) for sequence in sequences], np.int64)
-        return cls(np.fromiter(chain(*sequences), np.int32), np.cumsum(lengths) - lengths, lengths)
+        return cls.end_to_end(np.fromiter(chain(*sequences), np.int32), lengths)
 
     @classmethod
     def of_arrays(cls, arrays: Sequence[Int[np.ndarray, "rows length"]]) -> Self:
         lengths = np.concatenate([np.full(len(rows), rows.shape[1]) for rows in arrays])
         tokens = np.concatenate([rows.ravel() for rows in arrays], dtype=np.int32)
+        return cls.end_to_end(tokens, lengths)
+
+    @classmethod
+    def end_to_end(
+        cls, tokens: Int[np.ndarray, " tokens"], lengths: Int[np.ndarray, " examples"]
+    ) -> Self:
         return cls(tokens, np.cumsum(lengths) - lengths, lengths)
 
     def __len__(self) -> int:
@@ -77,5 +83,5 @@ class Examples:
         digest = hashlib.sha256()
         for side in (self.source, self.target):
             for array in (side.tokens, side.starts, side.lengths):
-                digest.update(array.data)
+                digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()

@@ -7,7 +7,7 @@ import numpy as np
 
 from sut.data.passages import Passages
 from sut.data.provenance import HeldOutText, Keys, Mask, Provenance, checksum
-from sut.data.running_text import RunningText
+from sut.data.running_text import RunningText, text_checksum
 from sut.errors import UserError
 
 _MIN_HELD_OUT = 100  # Characters.
@@ -82,8 +82,8 @@ class TextSplit:
     def held_out(self, provenance: Provenance) -> RunningText:
         """Without what the weights have seen already, as they may have in fine-tuning."""
         passages, origins = self.passages, provenance.notes.held_out_text
-        whole = replace(self.text, spans=[(self._cut, self._length)])
-        if not len(provenance.keys) or (origins and origins.sha256 == whole.checksum()):
+        whole = replace(self.text, spans=np.array([(self._cut, self._length)]))
+        if not len(provenance.keys) or (origins and origins.sha256 == text_checksum(whole)):
             return whole
         is_unseen = ~passages.seen(provenance.has(passages.keys), passages.ends > self._cut)
         unseen = replace(self.text, spans=passages.spans(is_unseen, self._cut, self._length))
@@ -126,8 +126,8 @@ class TextSplit:
 
 def held_out_as_before(text: RunningText, before: HeldOutText) -> RunningText:
     """A trained model has one `valid`. Any other cut could hold its training text, edited."""
-    found = replace(text, spans=before.spans)
-    if found.checksum() != before.sha256:
+    found = replace(text, spans=np.array(before.spans))
+    if text_checksum(found) != before.sha256:
         raise UserError(
             f"{text.files[-1]} no longer has the text that this model held out, where it had it. "
             "Give data.train as it was, or score other text with data.valid=FILE."

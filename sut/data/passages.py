@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from jaxtyping import Int
 
-from sut.data.provenance import Keys, Mask, Span, text_keys
+from sut.data.provenance import Keys, Mask, text_keys
 
 MIN_COPY = 50  # Characters. Less, such as a speaker's name or a brace, recurs in any text.
 _MAX_LINE, _MEAN_PASSAGE, _WINDOW = 256, 64, 8
@@ -48,11 +48,11 @@ class Passages(NamedTuple):
         is_most = 2 * self.lengths[known].sum() > self.lengths[among].sum()
         return known if is_most else self.copies(known)
 
-    def spans(self, taken: Mask, start: int, stop: int) -> list[Span]:
+    def spans(self, taken: Mask, start: int, stop: int) -> Int[np.ndarray, "spans 2"]:
         """Those of the passages that are taken, joined where they meet and cut to these bounds."""
         edges = np.flatnonzero(np.diff(taken, prepend=False, append=False))
         bounds = np.append(0, self.ends)[edges].clip(start, stop).reshape(-1, 2)
-        return [(a, b) for a, b in bounds.tolist() if a < b]
+        return bounds[bounds[:, 0] < bounds[:, 1]]
 
 
 def _cuts(piece: str) -> Int[np.ndarray, " passages"]:

@@ -17,7 +17,8 @@ from rich.progress import track
 
 from sut.config import DataConfig
 from sut.data.cache import cache_folder, cached
-from sut.data.corpus import Corpus, Place, TextPair, digest
+from sut.data.corpus import Corpus, Place, TextPair
+from sut.data.digests import digest
 from sut.data.dropped_pairs import refuse_total_loss
 from sut.data.examples import Examples, Sequences
 from sut.data.subword_vocabulary import is_learnt_whole

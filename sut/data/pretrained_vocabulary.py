@@ -1,21 +1,23 @@
 """A Hugging Face `tokenizer.json`, with its own ids and its own normaliser."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from operator import add
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 
 from sut.data.compiled_tokenizer import CompiledTokenizer
-from sut.data.vocabulary import VISIBLE, Vocabulary, edit_bits, spaced
+from sut.data.vocabulary import VISIBLE, Ids, Vocabulary, edit_bits, spaced
 from sut.errors import UserError, first_line, quote
 from sut.system.text import read_text
 
 SETTINGS_FILE = "tokenizer_config.json"
-Ids = Int[np.ndarray, " tokens"]
+_BETWEEN_WORDS = re.compile(r"\w(?= \w)")
 
 
 class PretrainedVocabulary(Vocabulary):
@@ -52,6 +54,10 @@ class PretrainedVocabulary(Vocabulary):
         super().store(folder)
         (folder / SETTINGS_FILE).write_text(json.dumps(self._names), encoding="utf-8")
 
+    @property
+    def identity(self) -> bytes:
+        return self.as_trained
+
     def __len__(self) -> int:
         return self._size
 
@@ -66,7 +72,7 @@ class PretrainedVocabulary(Vocabulary):
         return self._tokenizer.encode([text], finds_specials=True)[0].tolist()
 
     def encode_continuation(self, text: str) -> list[int]:
-        return self._continuing(text, finds_specials=True).tolist()
+        return self._following([text], [True], finds_specials=True)[0].tolist()
 
     def decode(self, ids: Sequence[int]) -> str:
         return spaced(self.decode_running(ids))
@@ -74,15 +80,27 @@ class PretrainedVocabulary(Vocabulary):
     def decode_running(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode([n for n in ids if n not in (self.start, self.end)])
 
-    def characters(self, text: str) -> list[int]:
+    def tokenise(self, text: str, continues: bool = False) -> tuple[list[int], list[int]]:
         """Where the normaliser changes a line, its tokens share it in proportion."""
-        step = self._tokenizer.decoder()
-        pieces = [step(number) or "" for number in self.encode_running(text)]
+        ids, step = self._encode_pieces([text], [continues])[0].tolist(), self._tokenizer.decoder()
+        if continues:
+            step(self.end)  # A decoder may drop a space from its first token.
+        pieces = [step(number) or "" for number in ids]
         ends = np.cumsum([len(piece) for piece in pieces], dtype=int)
         if pieces and (kept := "".join(pieces)) != text:
             ends = np.interp(ends, *_matching_places(kept, text)).astype(int)
             ends[-1] = len(text)
-        return np.diff(ends, prepend=0).tolist()
+        return ids, np.diff(ends, prepend=0).tolist()
+
+    def recut(self, pieces: Iterable[str]) -> Iterator[str]:
+        """Runs of white space can be one token, so a cut between two words is safer."""
+        held: list[str] = []
+        for piece in pieces:
+            if any(held) and (word := _BETWEEN_WORDS.search(piece, 0, 1000)):
+                held, piece = [held[0] + piece[: word.end()]], piece[word.end() :]
+            yield from held
+            held = [piece]
+        yield from held
 
     def lost_bits(self, text: str) -> int:
         text = _context(text) + text  # Or a space that opens it might seem to be lost.
@@ -107,13 +125,24 @@ class PretrainedVocabulary(Vocabulary):
             )
         return self._tokenizer.ids[token]
 
-    def _continuing(self, text: str, finds_specials: bool = False) -> Ids:
-        """Some tokenizers put a space before a text, so this one is given something to follow."""
-        texts = [_context(text), _context(text) + text]
-        before, ids = self._tokenizer.encode(texts, finds_specials)
-        if np.array_equal(ids[: len(before)], before):
-            return ids[len(before) :]
-        return self._tokenizer.encode([text], finds_specials)[0]
+    def _encode_pieces(self, texts: list[str], continue_texts: list[bool]) -> Sequence[Ids]:
+        found = self._following(texts, continue_texts)
+        has_ends = found and self.end in np.concatenate(found)
+        return list(map(self._without_ends, found)) if has_ends else found
+
+    def _following(
+        self, texts: Sequence[str], continue_texts: Sequence[bool], finds_specials: bool = False
+    ) -> list[Ids]:
+        """Some tokenizers put a space before a text, so one that continues is given a context."""
+        contexts = [_context(text) * x for text, x in zip(texts, continue_texts, strict=True)]
+        found = self._tokenizer.encode(list(map(add, contexts, texts)), finds_specials)
+        for n in np.flatnonzero(continue_texts):
+            before = self._tokenizer.encode([contexts[n]])[0]
+            if np.array_equal(found[n][: len(before)], before):
+                found[n] = found[n][len(before) :]
+            else:
+                found[n] = self._tokenizer.encode([texts[n]], finds_specials)[0]
+        return found
 
     def _without_ends(self, ids: Ids) -> Ids:
         """A model that has the end token among its own pieces finds it in any text."""
@@ -127,7 +156,7 @@ class PretrainedVocabulary(Vocabulary):
     @cached_property
     def _spelled_end(self) -> Ids:
         text = self._tokenizer.decode([self.end])
-        ids = np.concatenate([self._continuing(character) for character in text])
+        ids = np.concatenate(self._following(text, [True] * len(text)))
         if self.end in ids:
             raise UserError(
                 f"the end token {quote(text)} is also a part of the text. Set data.end_token to a "

@@ -1,115 +1,88 @@
-"""Running text, line breaks and all: in pieces, as token arrays, and in blocks."""
+"""Running text, line breaks and all, read in pieces of a bounded size."""
 
 import hashlib
 import sys
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
-from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import Int
 
-from sut.config import DataConfig
-from sut.data.cache import cached
-from sut.data.corpus import digest
-from sut.data.documents import text_chunks
-from sut.data.passages import Passages
-from sut.data.provenance import Span, checksum
+from sut.data.documents import as_lines, read_documents
 from sut.data.table_files import has_records
-from sut.data.tokenizers import Tokenizer
-from sut.data.vocabulary import Vocabulary
-from sut.errors import UserError
-from sut.system.text import composed
+from sut.system.text import composed, cut_into_chunks, read_chunks
+
+Spans = Int[np.ndarray, "spans 2"]  # Each from a character up to another, in order.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RunningText:
-    """The files one after another, or some `spans` of their characters, in order."""
+    """The files one after another, or some `spans` of their characters."""
 
     files: Sequence[Path]
     field: str | None = None  # That holds the text, in a file of records.
-    spans: Sequence[Span] = ((0, sys.maxsize),)
+    by_document: bool = True  # Earlier releases joined all files and records into one text.
+    composes: bool = True  # Whether it is put in NFC.
+    spans: Spans | None = None
+
+    @property
+    def has_documents(self) -> bool:
+        """Each record is one, and so is each of several plain files."""
+        return self.by_document and (len(self.files) > 1 or any(map(self._has_records, self.files)))
 
     def __iter__(self) -> Iterator[str]:
-        pieces = (composed(x) for path in self.files for x in text_chunks(path, self.field))
-        done = 0
-        for piece in pieces:
-            first = bisect_right(self.spans, done, key=itemgetter(1))
-            last = bisect_left(self.spans, done + len(piece), key=itemgetter(0))
-            if part := "".join(
-                piece[max(a - done, 0) : b - done] for a, b in self.spans[first:last]
-            ):
-                yield part
-            done += len(piece)
+        """If it has documents, an empty piece closes each."""
+        pieces = map(composed, self._pieces()) if self.composes else self._pieces()
+        is_open = False
+        for piece in pieces if self.spans is None else _within(pieces, self.spans):
+            if piece or is_open:
+                yield piece
+            is_open = bool(piece)
 
-    def checksum(self) -> str:
-        found = hashlib.sha256()
-        for piece in self:
-            found.update(piece.encode())
-        return found.hexdigest()
+    @property
+    def identity(self) -> dict[str, object]:
+        """All but the bytes of the files that decides what the text is."""
+        spans = np.array([(0, sys.maxsize)], "<i8") if self.spans is None else self.spans
+        later = {"documents": self.has_documents, "as_typed": not self.composes}
+        return {
+            "fields": [self.field if has_records(path) else None for path in self.files],
+            "held_out": hashlib.sha256(spans.ravel().data).hexdigest(),
+        } | {name: True for name, is_so in later.items() if is_so}
 
+    def _has_records(self, path: Path) -> bool:
+        return bool(self.field) and has_records(path)
 
-class TextPreparation:
-    """As `Preparation`, for running text."""
-
-    def __init__(self, text: RunningText, config: DataConfig) -> None:
-        self.text, self.config = text, config
-        self._inputs: dict[str, object] = {
-            "files": list(map(digest, text.files)),
-            "fields": [text.field if has_records(path) else None for path in text.files],
-            "held_out": checksum(np.array(text.spans, "<i8")),
-        }
-
-    def passages(self) -> Passages:
-        def build(folder: Path) -> None:
-            for name, array in Passages.of(self._nonempty())._asdict().items():
-                np.save(folder / name, array)
-
-        folder = cached(self.config, "passages", self._inputs, build)
-        return Passages(*(np.load(folder / f"{name}.npy") for name in Passages._fields))
-
-    def vocabulary(self, tokenizer: Tokenizer) -> Vocabulary:
-        most = self.config.vocabulary_pairs
-
-        def lines() -> Iterator[str]:
-            return (line for piece in self._nonempty() for line in piece.split("\n") if line)
-
-        def build(folder: Path) -> None:
-            texts = self._nonempty()
-            if tokenizer.has_fixed_size:  # SentencePiece holds all its lines in memory.
-                texts = islice(lines(), 0, None, -(-sum(1 for _ in lines()) // most) or 1)
-            tokenizer.train(texts).store(folder)
-
-        sizes = {"size": self.config.vocabulary_size, "lines": most}
-        inputs = self._inputs | sizes | tokenizer.cache_inputs
-        return tokenizer.kind.read(cached(self.config, "vocabulary", inputs, build))
-
-    def tokens(self, vocabulary: Vocabulary) -> tuple[Int[np.ndarray, " tokens"], Path]:
-        """The ids, memory-mapped, and their folder."""
-
-        def build(folder: Path) -> None:
-            with (folder / "text.ids").open("wb") as file:
-                for piece in self._nonempty():
-                    ids = vocabulary.encode_running(piece)
-                    file.write(np.array(ids, vocabulary.stored_type).tobytes())
-
-        inputs = self._inputs | {"vocabulary": hashlib.sha256(vocabulary.model).hexdigest()}
-        inputs["spelling"] = vocabulary.encode_running("a")  # It shows any space that is added.
-        folder = cached(self.config, "tokens", inputs, build)
-        return np.memmap(folder / "text.ids", vocabulary.stored_type, "r"), folder
-
-    def _nonempty(self) -> Iterator[str]:
-        if not any(piece.strip() for piece in self.text):
-            raise UserError(f"{self.text.files[0]} has no text to train on. Check the file.")
-        return iter(self.text)
+    def _pieces(self) -> Iterator[str]:
+        closing = [""] * self.has_documents
+        for path in self.files:
+            if not (self.field and has_records(path)):
+                yield from read_chunks(path)
+                yield from closing
+                continue
+            for _, text in read_documents(path, self.field):
+                yield from cut_into_chunks(text) if closing else [as_lines(text)]
+                yield from closing
 
 
-def cut_into_blocks(text: RunningText, vocabulary: Vocabulary, size: int) -> list[str]:
-    """Of `size` tokens each, but for the last. Joined, they are the text."""
-    whole = "".join(text)
-    counts = np.cumsum([n for piece in text for n in vocabulary.characters(piece)], dtype=int)
-    ends = [*counts[size - 1 : -1 : size].tolist(), len(whole)]
-    return [block for a, b in pairwise([0, *ends]) if (block := whole[a:b])]
+def text_checksum(pieces: Iterable[str]) -> str:
+    found = hashlib.sha256()
+    for piece in pieces:
+        found.update(piece.encode())
+    return found.hexdigest()
+
+
+def _within(pieces: Iterable[str], spans: Spans) -> Iterator[str]:
+    remaining, done = (map(int, span) for span in spans), 0
+    past_the_end = (sys.maxsize, sys.maxsize)
+    start, stop = next(remaining, past_the_end)
+    for piece in pieces:
+        parts, end = [], done + len(piece)
+        while start < end:
+            parts.append(piece[max(start - done, 0) : stop - done])
+            if stop > end:
+                break
+            start, stop = next(remaining, past_the_end)
+        if (part := "".join(parts)) or not piece:
+            yield part
+        done = end

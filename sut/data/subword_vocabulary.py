@@ -14,7 +14,16 @@ from jaxtyping import Bool
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-from sut.data.vocabulary import END, SPECIALS, UNKNOWN, Vocabulary, edit_bits, spaced, spelling_bits
+from sut.data.vocabulary import (
+    END,
+    SPECIALS,
+    UNKNOWN,
+    Ids,
+    Vocabulary,
+    edit_bits,
+    spaced,
+    spelling_bits,
+)
 from sut.errors import UserError, quote
 from sut.system.text import composed
 
@@ -28,6 +37,7 @@ _PART = re.compile(rf".{{1,{_MAX_BYTES // 4}}}(?= |$)|.{{{_MAX_BYTES // 4}}}")
 # normaliser's name, so the vocabulary itself can say how its text is to be read.
 _NFC = ModelProto(normalizer_spec={"name": "nfc"}).SerializeToString()
 _NO_DUMMY_PREFIX = ModelProto(normalizer_spec={"add_dummy_prefix": False}).SerializeToString()
+_INNER_BYTES = bytes(range(0x80, 0xC0))  # They continue a character.
 _FIXED_PIECES = len(SPECIALS) + 256
 
 
@@ -100,9 +110,9 @@ class SubwordVocabulary(Vocabulary):
         theirs = [self._theirs[number] for number in ids]
         return self._processor.decode([n for n in theirs if n >= 0]).replace(_SPACE, " ")
 
-    def characters(self, text: str) -> list[int]:
-        # The bytes from 0x80 to 0xBF continue a character.
-        return [sum(byte >> 6 != 2 for byte in piece) for _, piece in self._surfaces(text)]
+    def tokenise(self, text: str, continues: bool = False) -> tuple[list[int], list[int]]:
+        found = list(self._surfaces(text))
+        return [n for n, _ in found], [len(x.translate(None, _INNER_BYTES)) for _, x in found]
 
     def lost_bits(self, text: str) -> int:
         """A user's model may also normalise running text, and every model reads `▁` as a space."""
@@ -131,6 +141,9 @@ class SubwordVocabulary(Vocabulary):
     @cached_property
     def _bytes(self) -> set[int]:
         return {n for n, x in enumerate(self._theirs) if x >= 0 and self._processor.is_byte(x)}
+
+    def _encode_pieces(self, texts: list[str], continue_texts: list[bool]) -> Sequence[Ids]:
+        return [np.array(ids, np.int32) for ids in self._encode(texts)]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         texts = list(map(composed, texts)) if self.composes else texts

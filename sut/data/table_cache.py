@@ -11,7 +11,8 @@ from pydantic import BaseModel
 
 from sut.config import DataConfig
 from sut.data.cache import cache_folder, cached
-from sut.data.corpus import Place, TextPair, digest
+from sut.data.corpus import Place, TextPair
+from sut.data.digests import digest
 from sut.data.provenance import Keys, Layout, text_keys
 from sut.data.tables import Example, Table
 from sut.data.vocabulary import spaced

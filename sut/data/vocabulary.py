@@ -1,13 +1,13 @@
 """What every tokenizer offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import ClassVar, Self, TypeVar
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from pydantic import BaseModel
 
 from sut.errors import UserError
@@ -17,6 +17,7 @@ SPECIALS = ("<unk>", "<s>", "</s>")
 UNKNOWN, START, END = range(3)  # In every vocabulary but a tokenizer.json.
 VISIBLE = str.maketrans(" \n\t", "\u2581\u21b5\u21e5")
 _EDIT_BITS = 48  # For where a correction goes, and how much it replaces.
+Ids = Int[np.ndarray, " tokens"]
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
@@ -75,8 +76,23 @@ class Vocabulary(ABC):
     def decode_running(self, ids: Sequence[int]) -> str: ...
 
     @abstractmethod
-    def characters(self, text: str) -> list[int]:
-        """How many begin in each token of this running text."""
+    def tokenise(self, text: str, continues: bool = False) -> tuple[list[int], list[int]]:
+        """The ids of running text, and how many characters begin in each token."""
+
+    def recut(self, pieces: Iterable[str]) -> Iterator[str]:
+        """The pieces of a text, with each cut moved to where it changes no token."""
+        return iter(pieces)
+
+    def encode_stream(self, pieces: Sequence[str], continues: bool) -> Ids:
+        """An empty piece is an end token. The first piece `continues` a text, or begins one."""
+        follows = [continues, *map(bool, pieces)]
+        texts = [(piece, follows[n]) for n, piece in enumerate(pieces) if piece]
+        found = iter(self._encode_pieces([x for x, _ in texts], [x for _, x in texts]))
+        parts = [next(found) if piece else [self.end] for piece in pieces]
+        return np.concatenate(parts, dtype=self.stored_type, casting="unsafe")
+
+    @abstractmethod
+    def _encode_pieces(self, texts: list[str], continue_texts: list[bool]) -> Sequence[Ids]: ...
 
     @abstractmethod
     def lost_bits(self, text: str) -> int:
@@ -92,6 +108,11 @@ class Vocabulary(ABC):
     def answer_tokens(self, size: int) -> Bool[np.ndarray, " size"]:
         ids = np.arange(size)
         return (ids >= END) & (ids < len(self))
+
+    @property
+    def identity(self) -> bytes:
+        """All that decides the ids of running text."""
+        return self.model
 
     @property
     def stored_type(self) -> np.dtype:

@@ -1,13 +1,25 @@
 """A vocabulary of whole words or of characters, which is no larger than the text needs."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Literal, Self
 
+import numpy as np
 from pydantic import BaseModel
 
-from sut.data.vocabulary import END, SPECIALS, UNKNOWN, VISIBLE, Vocabulary, spaced, spelling_bits
+from sut.data.vocabulary import (
+    END,
+    SPECIALS,
+    UNKNOWN,
+    VISIBLE,
+    Ids,
+    Vocabulary,
+    spaced,
+    spelling_bits,
+)
 from sut.system.text import composed
 
 Unit = Literal["word", "char"]
@@ -60,8 +72,8 @@ class WordVocabulary(Vocabulary):
         between = " " if self._unit == "word" and not self._running else ""
         return between.join(self._tokens[n] for n in ids if n == UNKNOWN or n > END)
 
-    def characters(self, text: str) -> list[int]:
-        return list(map(len, _split(text, self._unit, self._running)))
+    def tokenise(self, text: str, continues: bool = False) -> tuple[list[int], list[int]]:
+        return self.encode_running(text), list(map(len, _split(text, self._unit, self._running)))
 
     def lost_bits(self, text: str) -> int:
         unknown = [x for x in _split(text, self._unit, self._running) if x not in self._ids]
@@ -72,6 +84,18 @@ class WordVocabulary(Vocabulary):
 
     def spell(self, ids: Sequence[int]) -> list[str]:
         return [self._tokens[number].translate(VISIBLE) for number in ids]
+
+    def _encode_pieces(self, texts: list[str], continue_texts: list[bool]) -> Sequence[Ids]:
+        if self._unit == "word":
+            return [np.array(self.encode_running(text), np.int32) for text in texts]
+        codes = (np.frombuffer(composed(text).encode("utf-32-le"), "<u4") for text in texts)
+        return list(map(self._ids_by_code.take, codes))
+
+    @cached_property
+    def _ids_by_code(self) -> Ids:
+        table = np.full(sys.maxunicode + 1, UNKNOWN, self.stored_type)
+        table[list(map(ord, self._ids))] = list(self._ids.values())
+        return table
 
 
 def _split(text: str, unit: Unit, running: bool) -> Sequence[str]:

@@ -37,6 +37,7 @@ class _Found(NamedTuple):
     searched: dict[str, Int[Array, "batch *beam length"]]
     alternatives: Alternatives
     recording: Recording | None = None
+    token_log_probabilities: Float[Array, "batch positions"] | None = None
 
 
 class Answers(NamedTuple):
@@ -51,6 +52,7 @@ class Answers(NamedTuple):
     searched: dict[str, Depths]  # As `depths`, but with every hypothesis that the decoder ran.
     alternatives: Alternatives
     recording: Recording | None = None  # Of a predictor that records.
+    token_log_probabilities: Float[np.ndarray, "batch positions"] | None = None  # Of a text read.
 
 
 class Predictor:
@@ -144,7 +146,8 @@ class Predictor:
             first, target = jnp.where(first == PADDING, PADDING, self.codec.symbols.start), source
         log_p, depths, recording = self._forward(weights, threshold, first, target)
         picked = jnp.take_along_axis(log_p, target[..., None], -1)[..., 0]
-        return _in_one_pass(end, picked.sum(1, where=target != PADDING), depths, recording)
+        found = _in_one_pass(end, picked.sum(1, where=target != PADDING), depths, recording)
+        return found._replace(token_log_probabilities=picked)
 
     def _forward(
         self, weights: Weights, threshold: Float[Array, ""], source: Ids, target: Targets

@@ -46,14 +46,18 @@ def read_splits(
     reference_files: Sequence[Location],
 ) -> dict[str, Split]:
     """At most `limit` examples of each split, evenly spaced."""
-    if limit is not None and limit < 1:
-        raise UserError(f"a limit of {limit} leaves no examples. Give 1 or more.")
+    check_limit(limit)
     if reference_files and (len(names) != 1 or task.scored_by_likelihood):
         raise UserError("further references are for one split with answers. Name it with --split.")
     return {
         name: _read_split(task, config, name, limit, reference_files)
         for name in choose_splits(task, names)
     }
+
+
+def check_limit(limit: int | None) -> None:
+    if limit is not None and limit < 1:
+        raise UserError(f"a limit of {limit} leaves no examples. Give 1 or more.")
 
 
 def read_references(

@@ -13,7 +13,7 @@ from typing import Any
 
 from sut.config import Config
 from sut.config.files import flatten
-from sut.data.corpus import digest
+from sut.data.digests import digest
 from sut.errors import UserError, quote
 from sut.system.files import Location, is_remote, local_path
 from sut.system.remote import exists, local_copy

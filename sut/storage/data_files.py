@@ -5,7 +5,8 @@ from pathlib import Path, PurePosixPath
 
 from sut.config import Config, DataConfig
 from sut.config.data import DATA_FILE_KEYS, DATA_FOLDER_KEYS
-from sut.data.corpus import digest, plain_or_gzipped
+from sut.data.corpus import plain_or_gzipped
+from sut.data.digests import digest
 from sut.data.provenance import DataFile
 from sut.errors import UserError
 

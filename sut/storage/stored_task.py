@@ -21,4 +21,5 @@ def inherit_task(folder: ModelFolder, config: Config) -> Task:
     """For fine-tuning it."""
     task = make_task(config, folder.path)
     task.read_provenance = lambda: inherited_from(folder, config)
+    task.is_inherited = True
     return task

@@ -9,7 +9,7 @@ from sut.config import Config
 from sut.config.files import flatten
 from sut.config.keys import look_up
 from sut.config.own_parts import source_hashes
-from sut.data.corpus import digest
+from sut.data.digests import digest
 from sut.storage.models import open_folder
 from sut.system.remote import exists, local_copy
 

@@ -22,6 +22,7 @@ _COUNT = "count"  # With an SI prefix, since models differ in size by many power
 _MEASURES = {
     "accuracy": ("accuracy, %", 100, ".1f"),
     "macro_f1": ("macro-F1, %", 100, ".1f"),
+    "bits_per_byte": ("bits per byte", 1, ".3f"),
     "bits_per_character": ("bits per character", 1, ".3f"),
     "bleu": ("sacreBLEU", 1, ".1f"),
     "perplexity": ("perplexity", 1, ".1f"),

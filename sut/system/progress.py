@@ -12,7 +12,7 @@ from sut.system.printable import printable
 
 
 @contextmanager
-def progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(what: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     """Gives a function that counts what is done. Only a terminal shows the bar, while it lasts."""
     console = Console(stderr=True)
     if not console.is_terminal:

@@ -14,6 +14,7 @@ from typing import Any
 from sut.errors import LineError, UserError
 
 MAX_LINE_BYTES = 2**20
+_CHUNK = 2**16  # Characters.
 _ENCODING = "utf-8-sig"
 _NOT_UTF8 = "this is not UTF-8 text. Save it as UTF-8."
 
@@ -43,8 +44,17 @@ def read_lines(path: Path) -> Iterator[str]:
 def read_chunks(path: Path) -> Iterator[str]:
     """A plain or `.gz` file in chunks that end with a line, unless that line is very long."""
     with open_text(path) as file:
-        while chunk := file.read(2**16) + file.readline(2**16):
+        while chunk := file.read(_CHUNK) + file.readline(_CHUNK):
             yield chunk
+
+
+def cut_into_chunks(text: str) -> Iterator[str]:
+    """The chunks that `read_chunks` would give of it."""
+    start = 0
+    while start < len(text):
+        stop = text.find("\n", start + _CHUNK, start + 2 * _CHUNK) + 1 or start + 2 * _CHUNK
+        yield text[start:stop]
+        start = stop
 
 
 @contextmanager

@@ -6,6 +6,8 @@ from typing import ClassVar
 
 from sut.config import Config, DataConfig
 from sut.config.registry import Part
+from sut.data.shards import shards
+from sut.system.files import is_remote
 
 
 class DataKeys(Part):
@@ -52,4 +54,8 @@ class DataKeys(Part):
     def data_files(cls, data: DataConfig) -> Iterator[str]:
         """The files of every split, which no output may replace."""
         named = [*(data.train or "").split(","), data.valid, data.test, data.path]
-        return (name for name in named if name and not Path(name).is_dir())
+        for name in named:
+            if name and name != data.path and not is_remote(name) and (files := shards(name)):
+                yield from map(str, files)
+            elif name and not Path(name).is_dir():
+                yield name

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sut.config import Config
+from sut.data.blocks import after_start_token
 from sut.data.corpus import Place, TextPair, Written
 from sut.data.documents import numbered_lines
 from sut.data.examples import Examples
@@ -14,7 +15,7 @@ from sut.data.preparation import Preparation
 from sut.data.table_files import has_records
 from sut.tasks.description import Description
 from sut.tasks.interface import Task
-from sut.tasks.language_model import LanguageModelTask, after_start_token, perplexity
+from sut.tasks.language_model import LanguageModelTask, perplexity
 from sut.tasks.running_text import RunningTextTask
 from sut.tasks.text_task import FILE_KEYS, TEXT_KEYS
 
@@ -38,6 +39,7 @@ class LanguageTask(LanguageModelTask):
 
     metric = "perplexity"
     layouts = ("decoder",)
+    stored_files = RunningTextTask.stored_files
     data_keys = (*FILE_KEYS, "block_size", "text_field", *TEXT_KEYS)
 
     @classmethod

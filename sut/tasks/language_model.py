@@ -5,9 +5,6 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 
-import numpy as np
-
-from sut.data.examples import Examples, Sequences
 from sut.errors import UserError
 from sut.tasks.scoring import Scores
 from sut.tasks.text_task import TextTask
@@ -36,12 +33,6 @@ class LanguageModelTask(TextTask):
     def _lost_bits(self) -> Callable[[str], int]:
         """A bootstrap asks for the same lines a thousand times."""
         return lru_cache(maxsize=2**20)(self.vocabulary.lost_bits)
-
-
-def after_start_token(texts: Sequences, start: int) -> Examples:
-    """Examples whose source is the start token alone."""
-    ones = np.ones(len(texts), np.int64)
-    return Examples(Sequences(np.array([start], np.int32), 0 * ones, ones), texts)
 
 
 def perplexity(bits: float, tokens: int) -> float | None:

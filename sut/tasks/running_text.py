@@ -1,42 +1,59 @@
 """Language modelling on running text, in blocks of a fixed number of tokens."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Bool
+from pydantic import BaseModel
 
 from sut.config import Config
+from sut.data.blocks import HeldOutBlocks, after_start_token
+from sut.data.cache import file_digests
 from sut.data.dropped_pairs import warn_of_unknown
 from sut.data.examples import Examples, Sequences
 from sut.data.holdout import TextSplit, held_out_as_before, require_known_split
 from sut.data.passages import Passages
 from sut.data.pretrained_vocabulary import PretrainedVocabulary
 from sut.data.provenance import HeldOutText, Keys, Provenance
-from sut.data.running_text import RunningText, TextPreparation, cut_into_blocks
-from sut.data.vocabulary import Vocabulary
+from sut.data.running_text import RunningText, text_checksum
+from sut.data.text_preparation import TextPreparation
+from sut.data.vocabulary import Vocabulary, read_stored
 from sut.errors import LineError, UserError, quote
+from sut.model import VocabSpec
+from sut.system.text import composed
 from sut.tasks.description import Description
 from sut.tasks.interface import HeldOut
-from sut.tasks.language_model import LanguageModelTask, after_start_token, perplexity
+from sut.tasks.language_model import LanguageModelTask, perplexity
 
+READING_FILE = "reading.json"
 _SPACING = "a\n\nb  c"
 
 
-class RunningTextTask(LanguageModelTask):
-    """Each block, like each prompt, follows a start token. Prompt and output join exactly."""
+class _Reading(BaseModel, frozen=True):
+    format_version: Literal[1] = 1
+    by_document: bool = True  # Earlier releases joined all files and records into one text.
+    packed: bool = False  # Whether this run trains on documents.
+    knows_end: bool = False  # Whether the weights have learnt the end token, here or before.
 
-    metric = "bits_per_character"
+
+class RunningTextTask(LanguageModelTask):
+    """Each block and each document follows a start token. Prompt and output join exactly."""
+
+    stored_files = (*LanguageModelTask.stored_files, READING_FILE)
     block_size: int
 
     def __init__(self, config: Config, stored: Path | None) -> None:
         self.block_size = config.data.block_size or 0
         super().__init__(config, stored)
-        self._held_out: dict[str, list[str]] = {}
+        self._held_out: dict[str, HeldOutBlocks] = {}
+        self._is_pretrained = isinstance(self._given, PretrainedVocabulary)
+        self._stored_reading = self._reading_in(stored) if stored else None
         given = self.vocabulary if config.data.vocabulary else None
         if given and given.decode_running(given.encode_running(_SPACING)) != _SPACING:
             raise UserError(
@@ -45,8 +62,17 @@ class RunningTextTask(LanguageModelTask):
             )
 
     @property
+    def metric(self) -> str:  # type: ignore[override]
+        by_byte = self._is_pretrained or self._reading.knows_end
+        return "bits_per_byte" if by_byte else "bits_per_character"
+
+    @property
     def metrics(self) -> dict[str, int]:
-        return {"bits_per_character": -1, "perplexity": -1}
+        return {"bits_per_byte": -1, "bits_per_character": -1, "perplexity": -1}
+
+    @cached_property
+    def symbols(self) -> VocabSpec:  # type: ignore[override]
+        return super().symbols._replace(packed=self._reading.packed)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -56,23 +82,34 @@ class RunningTextTask(LanguageModelTask):
     def prepare(self) -> dict[str, Any]:
         for split in self.test_splits:  # A fault must show now, and not after hours of training.
             self.held_out(split)
-        blocks, folder = self._blocks
+        blocks, folder = self._blocks[0].target, self._blocks[1]
         warn_of_unknown(blocks.tokens, self.vocabulary.unknown, "train")
-        warn_of_unknown(self.examples("valid").target.tokens, self.vocabulary.unknown, "valid")
+        warn_of_unknown(self.held_out_ids("valid").tokens, self.vocabulary.unknown, "valid")
         counts = {"pairs": len(blocks), "tokens": len(blocks.tokens)}
         return counts | {"vocabulary": len(self.vocabulary), "folder": str(folder)}
 
+    def store(self, folder: Path) -> None:
+        super().store(folder)
+        (folder / READING_FILE).write_text(self._reading.model_dump_json(), encoding="utf-8")
+
     def examples(self, split: str) -> Examples:
         if split == "train":
-            blocks = self._blocks[0]
-        else:
-            blocks = Sequences.of(list(map(self.encode_target, self.held_out(split).inputs)))
-        return after_start_token(blocks, self.vocabulary.start)
+            return self._blocks[0]
+        return after_start_token(self.held_out_ids(split), self.vocabulary.start)
 
     def held_out(self, split: str) -> HeldOut:
-        text = self._text(split)
-        blocks = self._held_out[split] = cut_into_blocks(text, self.vocabulary, self.block_size)
-        return HeldOut(blocks, blocks, f"the blocks of {text.files[0]}")
+        texts = self.held_out_blocks(split).texts
+        return HeldOut(texts, texts, f"the blocks of {self._text(split).files[0]}")
+
+    def held_out_ids(self, split: str) -> Sequences:
+        return self.held_out_blocks(split).ids
+
+    def held_out_blocks(self, split: str) -> HeldOutBlocks:
+        if split not in self._held_out:
+            blocks = HeldOutBlocks.of(self._text(split), self.vocabulary, self.block_size)
+            is_earlier = not self._reading.by_document
+            self._held_out[split] = blocks.encoded_apart(self.vocabulary) if is_earlier else blocks
+        return self._held_out[split]
 
     def located(self, split: str, error: LineError) -> LineError:
         return error  # A block has no line of its own.
@@ -84,9 +121,6 @@ class RunningTextTask(LanguageModelTask):
     def encode_target(self, line: str) -> list[int]:
         return self.within_limit(line, self.vocabulary.encode_continuation(line))
 
-    def held_out_ids(self, split: str) -> Sequences:
-        return self.examples(split).target
-
     def within_limit(self, line: str, ids: list[int]) -> list[int]:
         if len(ids) > max(self.config.max_length, 2 * self.block_size):
             raise UserError(
@@ -97,7 +131,7 @@ class RunningTextTask(LanguageModelTask):
 
     def answer_tokens(self) -> Bool[np.ndarray, " symbols"]:
         allowed = super().answer_tokens()
-        allowed[self.vocabulary.end] = isinstance(self.vocabulary, PretrainedVocabulary)
+        allowed[self.vocabulary.end] = self._reading.knows_end
         return allowed
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -112,6 +146,8 @@ class RunningTextTask(LanguageModelTask):
     ) -> dict[str, Any]:
         bits = self.code_length(log_probability, lines)
         return {
+            # In NFC, so that every tokenizer is held to the same count.
+            "bits_per_byte": bits / sum(len(composed(line).encode()) for line in lines),
             "bits_per_character": bits / sum(map(len, lines)),
             "perplexity": perplexity(bits, tokens),
         }
@@ -120,13 +156,17 @@ class RunningTextTask(LanguageModelTask):
         return replace(
             super().describe(),
             title="Language modelling",
-            summary=f"Predict each token of a text from up to {self.block_size} before it. Bits "
-            "per character is the size that the model could compress the text to.",
+            summary=f"Predict each token of a text from up to {self.block_size} before it. "
+            f"{self.metric.replace('_', ' ').capitalize()} is the size that the model could "
+            "compress the text to.",
             tokens="▁ is a space, and <s> opens each block.",
         )
 
     def read(self, split: str) -> RunningText:  # type: ignore[override]
-        return RunningText(self.files(split, "a text file"), self.text_field)
+        files = self.files(split, "a text file")
+        return RunningText(
+            files, self.text_field, self._reading.by_document, not self._is_pretrained
+        )
 
     @cached_property
     def example_keys(self) -> Keys:
@@ -138,7 +178,7 @@ class RunningTextTask(LanguageModelTask):
     def provenance_after(self, examples: Examples | None) -> Provenance:
         held_out = None
         if fraction := self.valid_fraction:
-            spans, checksum = list(self._valid.spans), self._valid.checksum()
+            spans, checksum = self._valid.spans.tolist(), text_checksum(self._valid)
             held_out = HeldOutText(fraction=fraction, spans=spans, sha256=checksum)
         return super().provenance_after(examples).noting(held_out_text=held_out)
 
@@ -149,13 +189,33 @@ class RunningTextTask(LanguageModelTask):
         seen = {x for blocks in self._held_out.values() for x in self._seen_blocks(blocks)}
         return sum(block in seen for block in inputs)
 
-    def _seen_blocks(self, blocks: Sequence[str]) -> Iterator[str]:
-        passages = Passages.of(["".join(blocks)])
+    def known_digests(self) -> dict[Path, str]:
+        files = self.read("train").files
+        return dict(zip(files, file_digests(self.config, files), strict=True))
+
+    def _seen_blocks(self, blocks: HeldOutBlocks) -> Iterator[str]:
+        passages = Passages.of(blocks.documents)
         is_known = self.provenance.has(passages.keys)
         is_seen = np.repeat(passages.seen(is_known, np.ones_like(is_known)), passages.lengths)
-        for block, end in zip(blocks, accumulate(map(len, blocks)), strict=True):
-            if is_seen[end - len(block) : end].mean() > 0.5:
+        for block, end in zip(blocks.texts, accumulate(map(len, blocks.texts)), strict=True):
+            if 2 * is_seen[end - len(block) : end].sum() > len(block):
                 yield block
+
+    def _reading_in(self, folder: Path) -> _Reading:
+        if (folder / READING_FILE).exists():
+            return read_stored(_Reading, folder / READING_FILE)
+        return _Reading(knows_end=True) if self._is_pretrained else _Reading(by_document=False)
+
+    @cached_property
+    def _reading(self) -> _Reading:
+        before, packed = self._stored_reading, False
+        if before and not self.is_inherited:
+            return before
+        with suppress(UserError):  # `sut info` needs no data.
+            packed = RunningText(self.files("train", ""), self.config.text_field).has_documents
+        is_imported = self._is_pretrained and not self.config.train
+        knows_end = before.knows_end if before else is_imported
+        return _Reading(packed=packed, knows_end=packed or knows_end)
 
     def _text(self, split: str) -> RunningText:
         if split == "test" or not self.valid_fraction:
@@ -190,8 +250,6 @@ class RunningTextTask(LanguageModelTask):
         return TextPreparation(self._text("train"), self.config)
 
     @cached_property
-    def _blocks(self) -> tuple[Sequences, Path]:
+    def _blocks(self) -> tuple[Examples, Path]:
         as_trained = self._given if self.provenance.notes.takes_raw_text else None
-        tokens, folder = self._text_preparation.tokens(as_trained or self.vocabulary)
-        starts = np.arange(0, len(tokens), self.block_size)
-        return Sequences(tokens, starts, np.minimum(self.block_size, len(tokens) - starts)), folder
+        return self._text_preparation.blocks(as_trained or self.vocabulary, self.block_size)

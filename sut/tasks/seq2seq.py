@@ -26,13 +26,13 @@ _KINDS = "a TSV, CSV, JSONL or Parquet file"
 @dataclass(frozen=True)
 class _HeldOutTable:
     files: Sequence[Path]
-    rows: Sequence[Example]
+    rows: Sequence[tuple[Path, Example]]
 
     def __iter__(self) -> Iterator[TextPair]:
-        return ((row.input, row.target) for row in self.rows)
+        return ((row.input, row.target) for _, row in self.rows)
 
     def places(self, side: int) -> Iterator[Place]:
-        return ((self.files[0], row.line) for row in self.rows)
+        return ((path, row.line) for path, row in self.rows)
 
 
 class Seq2SeqTask(TextTask):
@@ -60,8 +60,9 @@ class Seq2SeqTask(TextTask):
             return self._tables
         if split not in self._held_out:
             files = self.files(split, _KINDS)
-            table = Table(files[0], self._layout, self.config.separator, self.config.quoted)
-            rows = list(examples_of(table, self.keeps_spacing))
+            dialect = (self.config.separator, self.config.quoted)
+            tables = (Table(path, self._layout, *dialect) for path in files)
+            rows = [(x.path, row) for x in tables for row in examples_of(x, self.keeps_spacing)]
             self._held_out[split] = _HeldOutTable(files, rows)
         return self._held_out[split]
 

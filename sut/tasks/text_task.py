@@ -91,7 +91,8 @@ class TextTask(Task):
         if not (paths := getattr(self.config, split)):
             other = ", or set data.valid_fraction" if split == "valid" else ""
             raise UserError(f"data.{split} is not set. Set it to the path of {kind}{other}.")
-        return find_files(split, paths)
+        others = filter(None, (self.config.valid, self.config.test)) if split == "train" else ()
+        return find_files(split, paths, held_out=list(others))
 
     def corpus(self, split: str) -> Written:
         """The same, but with `data.valid_fraction` held out."""

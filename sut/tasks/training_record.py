@@ -19,8 +19,9 @@ class TrainingRecord(Codec, Scoring):
     By default an input is known by the hash of its ids.
     """
 
-    # Whoever opens a stored model sets these two.
+    # Whoever opens a stored model sets these.
     read_provenance: Callable[[], Provenance] = Provenance
+    is_inherited: bool = False  # Whether a new run starts from it.
     withheld: Mapping[str, Sequence[DataFile]] = {}  # By data key: the files that an export omits.
 
     def examples(self, split: Literal["train", "valid"]) -> Examples:

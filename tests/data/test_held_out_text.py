@@ -13,6 +13,7 @@ from sut.data.provenance import PROVENANCE_FILES
 from sut.storage.checkpoints import Checkpoints
 from sut.storage.stored_task import inherit_task
 from sut.tasks import make_task
+from sut.tasks.running_text import READING_FILE
 from tests.data.test_held_out import reopened, stored
 
 
@@ -99,7 +100,7 @@ def test_an_earlier_run_keeps_its_reading_and_its_split_while_its_file_does(tmp_
     first.provenance = first.provenance.noting(takes_raw_text=True)
     run = stored(settings, tmp_path / "run", first)
     ids = first.vocabulary.encode_running(raw[:cut])
-    for name in PROVENANCE_FILES:
+    for name in (*PROVENANCE_FILES, READING_FILE):
         (run.path / name).unlink()
     blocks = Sequences.of([ids[n : n + 64] for n in range(0, len(ids), 64)])
     blocks = Sequences(blocks.tokens.astype("<u2"), blocks.starts, blocks.lengths)
@@ -125,7 +126,7 @@ def test_only_the_text_field_of_jsonl_is_modelled(tmp_path):
     records = [json.dumps({"id": n, "body": x}) + "\n" for n, x in enumerate(documents)]
     data = {"text_field": "body", "valid": tmp_path / "a.jsonl"}
     task = make_task(config(tmp_path, records, "a.jsonl", **data))
-    assert training(task) == valid(task) == 'say "é"\nnow\nthen stop\n' * 5
+    assert training(task) == valid(task) == 'say "é"\nnowthen stop\n' * 5
     by_line = make_task(config(tmp_path, records, "a.jsonl", "language-small", **data))
     assert by_line.held_out("valid").inputs == ['say "é"', "now", "then stop"] * 5
     for field, fault in (

@@ -39,7 +39,7 @@ def test_ids_are_the_files_own(tmp_path):
 def test_a_continuation_joins_its_prompt_with_nothing_changed(task, text):
     assert task.decode_after(task.encode("one"), task.encode_target(text)) == text
     assert task.vocabulary.lost_bits(text) == 0
-    assert sum(task.vocabulary.characters(text)) == len(text)
+    assert sum(task.vocabulary.tokenise(text, continues=True)[1]) == len(text)
 
 
 @pytest.mark.parametrize("spec", [like_gpt, like_llama, like_t5])
@@ -64,7 +64,7 @@ def test_a_stored_model_needs_only_its_folder(tmp_path):
     shutil.rmtree(link.parent)
     task = reopened(run, f"data.valid={text}")
     assert task.spell(task.encode("") + task.encode("one")) == [START, "one"]
-    assert task.answer_tokens().tolist()[-58:] == [True] * 2 + [False] * 56
+    assert task.answer_tokens().tolist()[-57:] == [True] + [False] * 56
     assert "".join(task.held_out("valid").inputs) == text.read_text()
 
 

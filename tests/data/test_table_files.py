@@ -247,6 +247,13 @@ def test_an_overlong_row_is_named_with_advice_that_can_be_taken(task_of, words, 
         task.prepare()
 
 
-def test_a_folder_is_not_reported_as_missing(task_of, tmp_path):
-    with pytest.raises(sut.UserError, match="is a folder"):
-        task_of("seq2seq-small", f"data.train={tmp_path}").prepare()
+def test_a_folder_gives_the_rows_of_all_its_tables(task_of, tmp_path):
+    (folder := tmp_path / "parts").mkdir()
+    with pytest.raises(sut.UserError, match="holds or matches no files"):
+        task_of("seq2seq-small", f"data.train={folder}").prepare()
+    for name in "ba":
+        (folder / f"{name}.csv").write_text(f"text,label\n{name} {name},x\n")
+    task = task_of(
+        "seq2seq-small", f"data.valid={folder}", train=[("text", "label"), ("a", "x")] * 2
+    )
+    assert task.held_out("valid").inputs == ["a a", "b b"]

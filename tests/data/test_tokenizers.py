@@ -128,7 +128,7 @@ def test_a_users_model_pays_for_its_unknown_pieces_and_its_normalising(tmp_path)
     model = like_llama(tmp_path, byte_fallback=False, normalization_rule_tsv=str(rule))
     vocabulary = text_task(tmp_path, vocabulary=model).vocabulary
     assert [vocabulary.lost_bits(x) for x in ("one", "one 漢字", "One")] == [0, 8 * 7, 48 + 16]
-    assert sum(vocabulary.characters("one 漢字 two")) == 10
+    assert sum(vocabulary.tokenise("one 漢字 two")[1]) == 10
 
 
 def test_no_space_is_added_where_a_text_is_cut_or_continued(tmp_path):

@@ -14,8 +14,9 @@ from typing import cast
 
 from sut.config import Config, DataConfig
 from sut.data.cache import cache_root
-from sut.data.corpus import digest, find_files
-from sut.data.documents import read_documents
+from sut.data.corpus import find_files
+from sut.data.digests import digest
+from sut.data.documents import as_lines, read_documents
 from sut.data.passages import Passages
 from sut.data.provenance import NOTES_FILE, Keys, Layout, Notes, Provenance, checksum, text_keys
 from sut.data.table_files import has_records
@@ -68,7 +69,7 @@ def inherited_from(folder: ModelFolder, config: Config) -> Provenance:
             lines = enumerate(read_lines(path), start=1) if path.suffix != ".parquet" else ()
             seen = {n for n, line in lines if found.has(_keys(line, data)).any()}
             documents = (x for n, x in read_documents(path, data.text_field) if n in seen)
-            found = found.adding(_keys("".join(documents), data))
+            found = found.adding(_keys("".join(map(as_lines, documents)), data))
     return found.inherited()
 
 
