@@ -20,7 +20,7 @@ from sut.model import VocabSpec
 from sut.system.printable import warn
 from sut.system.text import composed
 from sut.tasks.description import Description
-from sut.tasks.interface import HeldOut
+from sut.tasks.interface import HeldOut, Task
 from sut.tasks.seq2seq import Seq2SeqTask
 from sut.tasks.text_task import TextTask
 
@@ -50,14 +50,7 @@ class ClassificationTask(Seq2SeqTask):
 
     def __init__(self, config: Config, stored: Path | None) -> None:
         super().__init__(config, stored)
-        self._known = stored and read_stored(_Labels, stored / LABELS_FILE)
-        self._texts = self._known.texts if self._known else max(len(self._fields), 1)
-        name = config.model.pair_encoder
-        if self._texts == 1 and name != "joint":
-            raise UserError(
-                f"model.pair_encoder={name} needs two texts. Name both columns in "
-                "data.input_field, or set it to joint."
-            )
+        self._stored, name = stored, config.model.pair_encoder
         is_divided = config.model.segment_embedding or name != "joint"
         if is_divided and self._given and self._given.start == self._given.end:
             raise UserError(
@@ -74,17 +67,12 @@ class ClassificationTask(Seq2SeqTask):
         """Those of training, in order."""
         if self._known:
             return self._known.labels
-        counts, corpus = Counter[str](), self._tables  # With any share that is held out of it.
-        for label, count in corpus.summary.targets.items():
-            counts[composed(spaced(label))] += count
-        if len(corpus.summary.targets) > MAX_LABELS:
-            raise UserError(
-                f"{corpus.files[0]} has over {MAX_LABELS:,} labels, such as {quote(label)}. "
-                "Set data.input_field and data.target_field to the right columns."
-            )
+        counts = self._count_labels()
         labels = sorted(filter(None, counts))
         if len(labels) < 2:
-            raise UserError(f"{corpus.files[0]} has fewer than two labels. Check its columns.")
+            raise UserError(
+                f"{self._tables.files[0]} has fewer than two labels. Check its columns."
+            )
         spellings = Counter(map(str.casefold, labels))
         if alike := [label for label in labels if spellings[label.casefold()] > 1]:
             warn(f"labels such as {quote(alike[0])} differ only in case, and count as different")
@@ -96,9 +84,31 @@ class ClassificationTask(Seq2SeqTask):
 
     @cached_property
     def symbols(self) -> VocabSpec:  # type: ignore[override]
+        if self._texts == 1 and (name := self._model.pair_encoder) != "joint":
+            raise UserError(
+                f"model.pair_encoder={name} needs two texts. Name both columns in "
+                "data.input_field, or set it to joint."
+            )
         classes = len(self.labels) if self._known or self.config.train else 2
         text = super().symbols
         return VocabSpec(text.size, text.start, separator=text.end, classes=classes)
+
+    def start_from(self, origin: Task) -> int:
+        """For fine-tuning: the origin's labels keep their numbers, and any others follow them.
+
+        Returns how many are kept. Data that has none of them is another problem, and keeps none.
+        """
+        self._known = None
+        if not isinstance(origin, ClassificationTask):
+            return 0
+        found = sorted(filter(None, self._count_labels())) if self.config.train else []
+        new = [x for x in found if origin._number(x) is None]
+        if len(new) == len(found) > 1:
+            return 0
+        if new:
+            warn(f"the model gains labels that it did not have: {quote(', '.join(new))}")
+        self._known = _Labels(labels=origin.labels + new, texts=origin._texts)
+        return len(origin.labels)
 
     def prepare(self) -> dict[str, Any]:
         counted = self._tables.summary.targets
@@ -129,7 +139,7 @@ class ClassificationTask(Seq2SeqTask):
 
     def encode_target(self, line: str) -> list[int]:
         label = composed(spaced(line))
-        if (number := self._numbers.get(label, self._numbers.get(label.casefold()))) is None:
+        if (number := self._number(label)) is None:
             fault = f"{quote(label)} is not a label of training" if label else "the label is empty"
             raise UserError(f"{fault}. Use one of: {quote(', '.join(self.labels))}.")
         return [number]
@@ -158,6 +168,28 @@ class ClassificationTask(Seq2SeqTask):
         summary = f"Give {what} one of {len(self.labels)} labels."
         tokens = "▁ begins a word. The answer is read at <s>, and </s> ends a text."
         return replace(super().describe(), title="Classification", summary=summary, tokens=tokens)
+
+    @cached_property
+    def _known(self) -> _Labels | None:
+        return read_stored(_Labels, self._stored / LABELS_FILE) if self._stored else None
+
+    @property
+    def _texts(self) -> int:
+        return self._known.texts if self._known else max(len(self._fields), 1)
+
+    def _count_labels(self) -> Counter[str]:
+        counts, corpus = Counter[str](), self._tables  # With any share that is held out of it.
+        for label, count in corpus.summary.targets.items():
+            counts[composed(spaced(label))] += count
+        if len(corpus.summary.targets) > MAX_LABELS:
+            raise UserError(
+                f"{corpus.files[0]} has over {MAX_LABELS:,} labels, such as {quote(label)}. "
+                "Set data.input_field and data.target_field to the right columns."
+            )
+        return counts
+
+    def _number(self, label: str) -> int | None:
+        return self._numbers.get(label, self._numbers.get(label.casefold()))
 
     def _parts(self, line: str) -> list[str]:
         if self._texts == 1:

@@ -21,7 +21,7 @@ from sut.training import resumption
 from sut.training.callbacks import Callback
 from sut.training.capacity import require_memory
 from sut.training.display import Display
-from sut.training.fine_tuning import Origin, with_tokenizer_of
+from sut.training.fine_tuning import Origin, as_it_began
 from sut.training.independence import check_independence
 from sut.training.loop import Trainer
 from sut.training.prefetcher import Prefetcher
@@ -55,7 +55,7 @@ def _assemble(
     display = Display(config.train.updates, quiet=not hosts.is_leader())
     saved, origin, notes = run.checkpoints.latest(), None, []
     if saved:
-        config = with_tokenizer_of(run, config) if config.train.init_from else config
+        config = as_it_began(run, config) if config.train.init_from else config
         resumption.check_same_run(run, config)
         notes = resumption.forget_missing_best(run, saved)
     else:

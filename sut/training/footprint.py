@@ -12,7 +12,7 @@ from sut.model.extra_loss import Scalar
 from sut.model.transformer import Ids
 from sut.model.weights import Weights, parameters_of, weights_of
 from sut.parallel import Partitioner
-from sut.tasks import make_task
+from sut.training.fine_tuning import starting_task
 from sut.training.step import TrainStep
 
 DEFAULT_LENGTH = 10
@@ -27,7 +27,7 @@ def row_lengths(config: Config, source: int | None, target: int | None) -> tuple
 def footprint(config: Config, source_length: int, target_length: int) -> dict[str, Any]:
     """MACs are for one pair with every token live, and memory for training on one device."""
     one_device = Partitioner(config.model_copy(update={"mesh": MeshConfig()}), jax.devices()[:1])
-    task = make_task(config)
+    task = starting_task(config)
     step = TrainStep(config, task.symbols, one_device, task.losses())
     state = step.state_shapes()
     parts: dict[str, int] = {}

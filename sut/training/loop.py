@@ -150,9 +150,10 @@ class Trainer:
 
     def _starting_state(self) -> TrainState:
         if self.origin:
-            weights, loaded = self.origin.read_weights(self.step.state_shapes().weights)
-            self.display.note(loaded)
-            return jax.block_until_ready(self.step.state_from(weights))
+            state, notes = self.origin.starting_state(self.step)
+            for note in notes:
+                self.display.note(note)
+            return jax.block_until_ready(state)
         if not self.progress.update:
             return jax.block_until_ready(self.step.initial_state())
         return saved_state(self.checkpoints, self.progress.update, self.step, self.display.note)

@@ -15,7 +15,7 @@ from sut.parallel.gpus import Gpu, find_gpu, gpu_devices
 from sut.parallel.launches import count_launches
 from sut.parallel.topologies import MEMORY_BYTES, cpu_devices, tpu_devices
 from sut.parallel.traffic import sent_bytes
-from sut.tasks import make_task
+from sut.training.fine_tuning import starting_task
 from sut.training.speed import FLOPS_PER_MAC, published_peak
 from sut.training.step import TrainStep
 
@@ -34,7 +34,7 @@ def plan(
         partitioner = Partitioner(
             config, tpu_devices(topology) if topology else cpu_devices(devices or 1)
         )
-    task = make_task(config)
+    task = starting_task(config)
     symbols, step = task.symbols, TrainStep(config, task.symbols, partitioner, task.losses())
     source, target = lengths[0], step.model.target_length(lengths[symbols.end is not None])
     rows = step.fitted_rows(max(1, config.train.batch_tokens // max(source, target)))

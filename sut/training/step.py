@@ -85,10 +85,12 @@ class TrainStep:
         """The state's shapes, with their shardings."""
         return self.partitioner.placed(jax.eval_shape(self._starting, weights_of(self.model)))
 
-    def initial_state(self) -> TrainState:
-        def initialise() -> TrainState:
+    def initial_state(self, adapt: Callable[..., Weights] = dict, *trained: Weights) -> TrainState:
+        """Its weights are `adapt(fresh weights, *trained)`."""
+
+        def initialise(*trained: Weights) -> TrainState:
             model = Transformer(self.config.model, self.model.symbols, rngs=nnx.Rngs(self._key(0)))
-            return self._starting(weights_of(model))
+            return self._starting(adapt(weights_of(model), *trained))
 
         # It runs once, and optimising each weight's random numbers would take a CPU far longer.
         options = (
@@ -97,15 +99,7 @@ class TrainStep:
             else {}
         )
         shardings = self.partitioner.shardings(self.state_shapes())
-        return jax.jit(initialise, out_shardings=shardings, compiler_options=options)()
-
-    def state_from(self, weights: Weights) -> TrainState:
-        """A state with these weights and a fresh optimiser."""
-        start = jax.jit(
-            self._starting,
-            out_shardings=self.partitioner.shardings(self.state_shapes()),
-        )
-        return start(weights)
+        return jax.jit(initialise, out_shardings=shardings, compiler_options=options)(*trained)
 
     def trace(self, shapes: tuple[tuple[int, ...], ...]) -> jax.stages.Traced:
         """`(state, batch, updates done, signals) -> (state, metrics)`, for a batch of these shapes.

@@ -1,0 +1,164 @@
+"""Starting from a part of a model. The origins are exports that the first release stored."""
+
+import json
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import sut
+from sut.config.files import load_config
+from sut.model.weights import abstract_model, weights_of, with_weights
+from sut.storage.export_folder import ExportFolder
+from sut.tasks import make_task
+from sut.training.fine_tuning import Origin, as_it_began
+from sut.training.step import TrainStep
+from sut.training.transfer import Transfer
+from tests.support import RELEASE, VOCAB, random_ids, randomised, restored, small_config
+
+TEXT = {"layout": "decoder", "norm": "pre", "halting": False, "steps": 2, "kernels": "reference"}
+
+
+def tuning(origin, *settings):
+    config = load_config(origin / "config.yaml", [f"train.init_from={origin}", *settings])
+    return Origin(config, str(origin))
+
+
+def started(origin):
+    """The first weights and the notes, with random fresh weights that need no compiling."""
+
+    class Step(TrainStep):
+        def initial_state(self, adapt, trained):
+            return jax.device_get(adapt(weights_of(randomised(self.model)), trained))
+
+    weights, notes = origin.starting_state(Step(origin.config, origin.task().symbols))
+    return weights, "\n".join(notes)
+
+
+@pytest.mark.slow
+def test_what_is_added_leaves_the_answers_as_they_were():
+    origin = tuning(RELEASE / "text/export", "data.valid_fraction=0.1")
+    experts = {"experts": 4, "top_k": 2, "hidden": 12, "shared_experts": 1, "selection_bias": True}
+    more = {"halting": True, "halting_bias": -9, "adapter_rank": 2, "tie_embeddings": False}
+    more |= {"coda": 1, "feed_forward": experts, "step_embedding": "learned"}
+    old = randomised(abstract_model(small_config(**TEXT), VOCAB))
+    config = origin.config.model_copy(update={"model": small_config(**TEXT | more)})
+    step = TrainStep(config, VOCAB)
+    transfer = Transfer(old, step.model, None, None)
+    new = with_weights(step.model, step.initial_state(transfer, weights_of(old)).weights)
+    logits = jax.jit(lambda model: model(random_ids([1], 1), random_ids([6], 6)).logits)
+    np.testing.assert_allclose(logits(new), logits(old), atol=1e-3)
+    said = "\n".join(transfer.details())
+    assert "copied: embedding to output_embedding" in said
+    assert re.search(r"made new: decoder.adapters, .*shared, decoder.coda, decoder.loop", said)
+
+
+def test_a_new_halting_head_starts_late_and_a_resume_knows_that(tmp_path):
+    stored = sut.load(RELEASE / "text/export")
+    plain = load_config(stored.config, ["model.halting=false"])
+    weights = {name: x for name, x in stored.weights.items() if ".loop." not in name}
+    ExportFolder(tmp_path / "plain").write(plain, stored.task, weights, [])
+    origin = tuning(tmp_path / "plain", "model.halting=true")
+    assert origin.config.model.halting_bias == -4.61
+    weights, said = started(origin)
+    assert not weights["decoder.loop.head.out.kernel"].any()
+    assert "made new: decoder.loop\n  changed: model.halting=true model.halting_bias=-4.61" in said
+    (run := ExportFolder(tmp_path)).write_config(origin.config)
+    given = load_config(plain, ["model.halting=true"])
+    assert as_it_began(run, given).model == origin.config.model
+    chosen = tuning(tmp_path / "plain", "model.halting=true", "model.halting_bias=-1")
+    assert chosen.config.model.halting_bias == -1
+    assert (
+        "left out: decoder.loop" in started(tuning(RELEASE / "text/export", "model.halting=0"))[1]
+    )
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "model.width=24",
+        "model.attention.heads=1",
+        "model.feed_forward.hidden=3",
+        "model.norm=post",
+        "model.feed_forward.activation=relu",
+        "model.scale_embeddings=false",
+        "data.tokenizer=word",
+    ],
+)
+def test_a_likely_mistake_is_refused(setting):
+    key = setting.partition("=")[0]
+    with pytest.raises(sut.UserError, match=rf"does not fit: its {key} is .*Set {key}="):
+        tuning(RELEASE / "text/export", setting)
+
+
+def test_a_lower_rank_is_refused_and_a_higher_one_keeps_the_old():
+    def model(rank):
+        return randomised(abstract_model(small_config(**TEXT, adapter_rank=rank), VOCAB))
+
+    (low, high), name = map(model, (2, 3)), "decoder.adapters.0.feed_forward.up.kernel.down"
+    with pytest.raises(sut.UserError, match="has the shape"):
+        Transfer(high, low, None, None)
+    found = Transfer(low, high, None, None)._fitted(
+        name, *(weights_of(x)[name] for x in (low, high))
+    )
+    np.testing.assert_array_equal(found[..., :2], weights_of(low)[name])
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        ("ZWEI acht", "drei eins fünf zwei acht"),
+        ("eins zwei", "drei eins fünf zwei"),
+        ("yes no", "no yes"),
+    ],
+)
+def test_labels_keep_their_rows(tmp_path, labels, expected):
+    rows = "".join(f"one two,{label}\n" for label in labels.split())
+    (tmp_path / "new.csv").write_text(f"text,label\n{rows}")
+    data = [f"data.train={tmp_path}/new.csv", f"data.cache={tmp_path}"]
+    origin = tuning(RELEASE / "table/export", *data)
+    assert origin.task().labels == expected.split()
+    weights, said = started(origin)
+    old, new = sut.load(RELEASE / "table/export").weights, weights["classifier.kernel"]
+    if "no" in labels:
+        assert "made new: classifier" in said
+    else:
+        np.testing.assert_array_equal(new[:, :4], old["classifier.kernel"])
+        assert ("resized: classifier" in said) == ("acht" in labels)
+
+
+def test_added_tokens_keep_the_old_rows_and_another_vocabulary_is_refused(tmp_path):
+    def tokenizer(name, *words):
+        (path := tmp_path / name / "tokenizer.json").parent.mkdir()
+        ids = {word: number for number, word in enumerate(["?", "</s>", *words])}
+        model = {"type": "WordLevel", "vocab": ids, "unk_token": "?"}
+        path.write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}}))
+        return f"data.vocabulary={path}"
+
+    settings = [tokenizer("old", "a", "b"), "data.end_token=</s>", "model.width=8"]
+    config = load_config("language-small", settings)
+    task = make_task(config)
+    old = weights_of(randomised(abstract_model(config.model, task.symbols)))
+    ExportFolder(export := tmp_path / "export").write(config, task, old, [1])
+    assert tuning(export).task().symbols.size == 4
+
+    origin = tuning(export, tokenizer("more", "a", "b", "c"), "data.end_token=null")
+    assert origin.task().encode("c") == [1, 4]
+    table, before = started(origin)[0]["embedding.embedding"], old["embedding.embedding"]
+    np.testing.assert_allclose(table, [*before, before.mean(0)])
+    with pytest.raises(sut.UserError, match="its token 2 is '▁a'"):
+        tuning(export, tokenizer("other", "b", "a")).task()
+
+
+@pytest.mark.slow
+def test_a_language_model_becomes_a_classifier_that_learns(tmp_path, capsys):
+    text = restored("text", tmp_path) / "export"
+    settings = [f"train.init_from={text}", "data.task=classification", "data.block_size=null"]
+    settings += [f"data.{split}={RELEASE}/table/train.csv" for split in ("train", "valid")]
+    settings += ["model.layout=classifier", "model.kernels=reference", "optimizer.warmup=5"]
+    model = sut.train(text / "config.yaml", [*settings, "train.updates=60"], out=tmp_path / "new")
+    said = capsys.readouterr().err
+    assert "copied: decoder to encoder\n  made new: classifier" in said
+    assert model.predict(["one two", "five three", "three one"]) == ["eins", "fünf", "drei"]
+    assert (tmp_path / "new/vocabulary.json").read_text() == (text / "vocabulary.json").read_text()
