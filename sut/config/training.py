@@ -32,7 +32,7 @@ ModelName = Annotated[str, AfterValidator(_model_name)]
 class LossConfig(SectionWithParts):
     label_smoothing: Rate = option(0.0)
     balance: Literal["mim", "bias"] = option(
-        "mim", "`bias` balances the experts without a loss, and turns MIM off."
+        "mim", "How experts are balanced. A bias needs no loss."
     )
     bias_rate: NonNegativeFloat = option(0.01, "How far an update moves each selection bias.")
     mim_weight: NonNegativeFloat = option(0.01, "For the mutual-information loss.")
@@ -48,8 +48,11 @@ class OptimizerConfig(SectionWithParts):
         "adam", "Muon takes the hidden matrices, and Adam the rest.", resume=False
     )
     learning_rate: PositiveFloat = option(7e-4, "The peak.")
-    schedule: Literal["inverse-sqrt", "linear", "cosine", "constant"] = option(
-        "inverse-sqrt", "`linear` and `cosine` end at 0."
+    schedule: Literal["inverse-sqrt", "linear", "cosine", "constant", "wsd"] = option(
+        "inverse-sqrt", "`linear`, `cosine` and `wsd` end at 0."
+    )
+    decay_share: PositiveFloat = option(
+        0.2, "The share of the updates in which `wsd` decays.", lt=1
     )
     warmup: NonNegativeInt = option(4000, "In updates.", le=MAX_INT32)
     beta1: Rate = option(0.9, "Also Muon's momentum.")

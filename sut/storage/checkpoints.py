@@ -1,7 +1,7 @@
-"""Orbax checkpoints: the latest, and the best on validation data.
+"""Orbax checkpoints: the latest, the best on validation data, and any from before a decay.
 
 A checkpoint gets its name once it is written, loses it before it is deleted, and is read back
-before any older one goes. The latest one names the best, and nothing else is ever read. So a kill
+before any older one goes. The latest one names the rest, and nothing else is ever read. So a kill
 at any moment cannot harm a run, and a reader sees a checkpoint whole or not at all.
 """
 
@@ -48,6 +48,8 @@ class Progress:
     best: dict[str, list[float]] = field(default_factory=dict)
     window: dict[str, Any] = field(default_factory=dict)  # Metrics that are not yet logged.
     since_best: int = 0  # Validations since the chief score last rose to a new best.
+    # The checkpoint from before the decay of `wsd`, and those that were then the best.
+    before_decay: list[int] = field(default_factory=list)
 
     @property
     def best_updates(self) -> list[int]:
@@ -91,13 +93,16 @@ class Checkpoints:
     def latest(self) -> Progress | None:
         while updates := self.updates():
             try:
-                with self._reading(updates[-1]) as path:
-                    stored = ocp.checkpointables_metadata(path).custom_metadata
-                    return TypeAdapter(Progress).validate_python(from_format_1(stored))
+                return self.progress(updates[-1])
             except MissingCheckpointError:
                 if self.updates() == updates:
                     raise
         return None
+
+    def progress(self, update: int) -> Progress:
+        with self._reading(update) as path:
+            stored = ocp.checkpointables_metadata(path).custom_metadata
+            return TypeAdapter(Progress).validate_python(from_format_1(stored))
 
     def format_version(self, update: int) -> int:
         with self._reading(update) as path:
@@ -160,12 +165,33 @@ class Checkpoints:
     def tidy(self, progress: Progress) -> None:
         """Delete what `progress` does not need. Its own checkpoint must have been read first."""
         paths: list[Path] = []
+        needed = {*map(str, (progress.update, *progress.before_decay)), *progress.best}
         with suppress(UserError), self._reaching():
             paths = sorted(self.folder.glob("*"), reverse=True)  # Unfinished ones first.
         for path in paths:
             ours = re.fullmatch(rf"\d+({re.escape(_UNFINISHED)}.*)?", path.name)  # Not a copy.
-            if ours and path.name not in (str(progress.update), *progress.best):
+            if ours and path.name not in needed:
                 self._delete(path)
+
+    def copy_to(self, other: "Checkpoints", update: int) -> None:
+        def copy(source: Path, target: Path) -> None:
+            if source.is_dir():
+                target.mkdir(parents=True, exist_ok=True)
+                for inner in source.iterdir():
+                    copy(inner, target / inner.name)
+            else:
+                with source.open("rb") as reading, target.open("wb") as writing:
+                    shutil.copyfileobj(reading, writing)
+
+        with self._reaching():
+            copy(self.folder / str(update), other.folder / str(update))
+
+    def delete_after(self, update: int) -> None:
+        """The last first, so that at any moment the run can resume."""
+        for later in reversed([n for n in self.updates() if n > update]):
+            self._delete(self.folder / str(later))
+        if (last := self.updates()[-1]) > update:
+            raise UserError(f"cannot delete {self.folder / str(last)}. Check its permissions.")
 
     def _delete(self, path: Path) -> None:
         """What cannot be deleted now only takes room, and is tried again after the next save."""

@@ -87,7 +87,7 @@ class ModelFolder(ABC):
         replace_file(self.marker, marker.encode())
         replace_file(self.config, dump_config(config).encode())
 
-    def _read_marker(self, field: str) -> Any:
+    def _read_marker(self, field: str, **defaults: Any) -> Any:
         if not self.marker.is_file():
             raise not_a_model(self.location)
         try:
@@ -97,6 +97,6 @@ class ModelFolder(ABC):
                     f"{self.location} has format version {version}, and this release reads "
                     f"versions up to {FORMAT_VERSION}. Upgrade sut."
                 )
-            return marker[field]
+            return (defaults | marker)[field]
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise UserError(f"{self.marker} is damaged. Restore it from a copy.") from error

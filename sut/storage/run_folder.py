@@ -1,5 +1,6 @@
 """The layout of a run folder, and its lock."""
 
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,7 +16,7 @@ from sut.parallel import hosts
 from sut.storage.checkpoints import Checkpoints, MissingCheckpointError
 from sut.storage.folder import ModelFolder
 from sut.storage.markers import RUN_MARKER
-from sut.system.files import Location
+from sut.system.files import Location, replace_file
 from sut.system.locks import locked
 
 _MAX_LOOKS = 20
@@ -71,6 +72,25 @@ class RunFolder(ModelFolder):
             )
         best = progress.best_updates[: config.average] if config.checkpoint == "best" else []
         return sorted(best) or [progress.update]
+
+    def warmup_delay(self) -> float:
+        """Of a run that was extended, and so warmed up again."""
+        delay = self._read_marker("warmup_delay", warmup_delay=0)
+        if not isinstance(delay, int | float):
+            raise UserError(f"{self.marker} is damaged. Restore it from a copy.")
+        return delay
+
+    def copy_to(self, other: "RunFolder", updates: set[int]) -> None:
+        """With only these checkpoints. The marker comes last, so a copy that has one is whole."""
+        for update in updates.intersection(self.checkpoints.updates()):
+            self.checkpoints.copy_to(other.checkpoints, update)
+        if self.tensorboard.is_dir():
+            shutil.copytree(self.tensorboard, other.tensorboard, dirs_exist_ok=True)
+        stored = self.trained_config().data.part("task").stored_files
+        for path in reversed([*self.contents, *(self.path / name for name in stored)]):
+            if path not in (self.checkpoints.folder, self.tensorboard) and path.exists():
+                replace_file(other.path / path.name, path.read_bytes())
+        other.upload()
 
     @contextmanager
     def claim(self, task_files: Sequence[str] = ()) -> Iterator[None]:

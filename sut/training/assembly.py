@@ -17,7 +17,7 @@ from sut.storage.run_folder import RunFolder
 from sut.storage.stored_task import open_task
 from sut.tasks import make_task
 from sut.tasks.data_checks import checked_examples, describe_data
-from sut.training import resumption
+from sut.training import extension, resumption
 from sut.training.callbacks import Callback
 from sut.training.capacity import require_memory
 from sut.training.display import Display
@@ -53,11 +53,10 @@ def _assemble(
 ) -> Trainer:
     """Nothing is written until the config and data are accepted."""
     display = Display(config.train.updates, quiet=not hosts.is_leader())
-    saved, origin, notes = run.checkpoints.latest(), None, []
+    saved, origin, notes, delay = run.checkpoints.latest(), None, [], 0.0
     if saved:
         config = as_it_began(run, config) if config.train.init_from else config
         resumption.check_same_run(run, config)
-        notes = resumption.forget_missing_best(run, saved)
     else:
         resumption.check_nothing_was_saved(run)
         if config.train.init_from:
@@ -65,9 +64,6 @@ def _assemble(
             config = origin.config
     if not hosts.is_leader():
         resumption.check_same_as_leader(run, config)
-    done = saved.update if saved else 0
-    kinds = config.train.parts("trackers").items() if hosts.is_leader() else ()
-    trackers = {name: kind(config, run.path, done) for name, kind in kinds}
 
     display.note(f"preparing data for {run.location}")
     task = open_task(run, config) if saved else origin.task() if origin else make_task(config)
@@ -84,21 +80,29 @@ def _assemble(
     resumption.check_same_data(run, progress, fingerprint)
     config = _in_updates(config, batches.per_epoch)
     if saved:
-        notes = resumption.changes(run, config, saved) + notes
+        changes = resumption.changes(run, config, saved)
+        progress = extension.before_the_decay(run, config, saved) or saved
+        delay, warming = extension.warmup_delay(run, config, progress.update)
+        notes = changes + resumption.forget_missing_best(run, progress) + warming
+    kinds = config.train.parts("trackers").items() if hosts.is_leader() else ()
+    trackers = {name: kind(config, run.path, progress.update) for name, kind in kinds}
 
     if not saved:
         files = identify_files(config.data, task.known_digests())
         task.provenance = task.provenance_after(batches.examples).noting(files=files)
 
-    step = TrainStep(config, task.symbols, partitioner, task.losses())
+    step = TrainStep(config, task.symbols, partitioner, task.losses(), delay)
     prefetcher = Prefetcher(step, task.augment, batches, Speedometer(partitioner))
     scorer = Scorer(
         abstract_model(config.model, task.symbols), partitioner, config.eval.batch_tokens
     )
     validator = Validator(TrainedModel(config, task, {}, []), scorer, valid, config.train)
     if hosts.is_leader():
-        notes += resumption.settle_old_metrics(run, done)
-        run.write_config(config)
+        if saved and progress is not saved:
+            notes.append(extension.go_back(run, saved, progress))
+        else:
+            notes += resumption.settle_old_metrics(run, progress.update)
+        run.write_config(config, **{"warmup_delay": delay} if delay else {})
         if not saved:
             task.store(run.path)
         task.provenance.store(run.path)

@@ -22,6 +22,7 @@ from sut.training.health import find_problems, pattern_warnings
 from sut.training.interrupts import Interrupts
 from sut.training.logs import MetricsLog
 from sut.training.metrics import Window
+from sut.training.optimizer import decay_start
 from sut.training.prefetcher import NotFiniteError, Prefetcher, require_finite
 from sut.training.profiling import Profiler
 from sut.training.resumption import saved_state
@@ -93,6 +94,7 @@ class Trainer:
 
         self._introduce()
         state, progress = self._starting_state(), self.progress
+        self._keep_before_decay()
         if hosts.is_leader():  # Only now is the checkpoint known to be whole.
             self.checkpoints.tidy(progress)
             self.log = MetricsLog(
@@ -170,8 +172,16 @@ class Trainer:
             if self.stopped and not validate:
                 record["valid"] = self._validate(state)
             self._log(record)
-        if update % train.checkpoint_every == 0 or update in self.progress.best_updates:
+        self._keep_before_decay()
+        kept = (*self.progress.best_updates, *self.progress.before_decay)
+        if update % train.checkpoint_every == 0 or update in kept:
             self._save(state)
+
+    def _keep_before_decay(self) -> None:
+        """With the best checkpoints so far, which a longer run would still have."""
+        progress = self.progress
+        if progress.update == decay_start(self.config.optimizer, self.config.train.updates):
+            progress.before_decay = [progress.update, *progress.best_updates]
 
     def _record(self) -> Record:
         record, updates = self.window.summary(), self.window.updates

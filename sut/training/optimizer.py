@@ -12,18 +12,36 @@ from sut.model.weights import Weights
 
 
 def learning_rate(
-    config: OptimizerConfig, updates: int, update: Int[Array, ""] | int
+    config: OptimizerConfig, updates: int, update: Int[Array, ""] | int, delay: float = 0
 ) -> Float[Array, ""]:
-    """The rate after `update` of `updates` updates: a linear warm-up, then the schedule."""
+    return config.learning_rate * share_of_peak(config, updates, update, delay)
+
+
+def share_of_peak(
+    config: OptimizerConfig, updates: int, update: Int[Array, ""] | int, delay: float = 0
+) -> Float[Array, ""]:
+    """After `update` of `updates` updates: a linear warm-up, and then the schedule.
+
+    An extended run warms up again, as if the warm-up had begun `delay` updates late.
+    """
     number, warmup = jnp.asarray(update + 1, float), max(config.warmup, 1)
-    spent = jnp.clip((number - warmup) / max(updates + 1 - warmup, 1), 0, 1)
+    start = decay_start(config, updates) or warmup
+    spent = jnp.clip((number - start) / max(updates + 1 - start, 1), 0, 1)
     decay = {
         "inverse-sqrt": jnp.sqrt(warmup / number),
         "linear": 1 - spent,
         "cosine": (1 + jnp.cos(jnp.pi * spent)) / 2,
         "constant": jnp.ones(()),
+        "wsd": 1 - spent,
     }[config.schedule]
-    return config.learning_rate * jnp.minimum(number / warmup, decay)
+    return jnp.minimum((number - delay) / warmup, decay)
+
+
+def decay_start(config: OptimizerConfig, updates: int) -> int | None:
+    """Of `wsd`: the last update that a longer run would have taken at the same rate."""
+    if config.schedule != "wsd":
+        return None
+    return max(updates - round(config.decay_share * updates), 1)
 
 
 class Optimizer(Part):
@@ -66,7 +84,7 @@ class Muon(Adam):
 
 
 def make_optimizer(
-    config: OptimizerConfig, updates: int, roles: dict[str, Role]
+    config: OptimizerConfig, updates: int, roles: dict[str, Role], delay: float = 0
 ) -> optax.GradientTransformation:
     """Only `name` affects the layout of the state, so a run can resume with other settings."""
     decays = {name: role != "other" for name, role in roles.items()}
@@ -74,5 +92,5 @@ def make_optimizer(
         optax.clip_by_global_norm(config.clip_norm or jnp.inf),
         config.part("name")(config).direction(roles),
         optax.add_decayed_weights(config.weight_decay, decays),
-        optax.scale_by_learning_rate(lambda update: learning_rate(config, updates, update)),
+        optax.scale_by_learning_rate(lambda done: learning_rate(config, updates, done, delay)),
     )

@@ -54,6 +54,7 @@ class TrainStep:
         symbols: VocabSpec,
         partitioner: Partitioner | None = None,
         losses: Mapping[str, ExtraLoss] | None = None,
+        warmup_delay: float = 0,
     ) -> None:
         """`losses` are the task's own."""
         self.config, self.partitioner = config, partitioner or Partitioner(config)
@@ -63,7 +64,10 @@ class TrainStep:
         self._trained = [name for name in parameters_of(self.model) if name not in self.frozen]
         require_some_trained(config.train.freeze, parameters_of(self.model), len(self._trained))
         roles = self.trained(roles_of(self.model))
-        self.optimizer = make_optimizer(config.optimizer, config.train.updates, roles)
+        self.optimizer = make_optimizer(config.optimizer, config.train.updates, roles, warmup_delay)
+        self._rate = partial(
+            learning_rate, config.optimizer, config.train.updates, delay=warmup_delay
+        )
         self.objective = Objective(config.loss, losses)
         self._draw_depth = config.train.part("depth")(config)
         train, devices = config.train, self.partitioner.mesh.size
@@ -199,7 +203,7 @@ class TrainStep:
         return TrainState(weights, optimizer, average), {
             "weight_norm": optax.tree.norm(trained),
             "gradient_norm": optax.tree.norm(gradients),
-            "learning_rate": learning_rate(self.config.optimizer, self.config.train.updates, done),
+            "learning_rate": self._rate(done),
             "signal": signals.max(),
         }
 
