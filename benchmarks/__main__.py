@@ -6,7 +6,17 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from benchmarks import attention, decode, experts, gpu, halting, models, scaling, training
+from benchmarks import (
+    attention,
+    decode,
+    experts,
+    gpu,
+    halting,
+    models,
+    scaling,
+    tokenising,
+    training,
+)
 from benchmarks.output import plot_result, print_result
 from benchmarks.timing import Timer
 from benchmarks.workloads import Options
@@ -26,6 +36,7 @@ BENCHMARKS = {
     "decode": decode.run,
     "scaling": scaling.run,
     "attention": attention.run,
+    "tokenising": tokenising.run,
     "gpu": gpu.run,
 }
 

@@ -15,6 +15,7 @@ _COLUMNS = {
     "q1_ms": "q1",
     "q3_ms": "q3",
     "rounds": "rounds",
+    "cpu_seconds": "CPU s",
     "compile_seconds": "compile s",
     "peak_memory_mb": "peak MB",
 }

@@ -45,11 +45,6 @@ def write_arrays(paths: Sequence[Path], pieces: Iterable[str], work: Work) -> No
     note.unlink(missing_ok=True)
 
 
-def mapped(path: Path, dtype: np.dtype | str) -> np.ndarray:
-    """NumPy cannot map an empty file."""
-    return np.memmap(path, dtype, "r") if path.stat().st_size else np.zeros(0, dtype)
-
-
 def _batches(pieces: Iterable[str]) -> Iterator[TextBatch]:
     batch, size = TextBatch([], 0, False), 0
     for piece in pieces:

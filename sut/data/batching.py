@@ -8,7 +8,9 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from sut.config import TrainConfig
+from sut.data.blocks import Blocks
 from sut.data.examples import Examples, Indices
+from sut.data.mapped_arrays import release
 from sut.errors import UserError
 from sut.model import PADDING
 
@@ -42,22 +44,15 @@ class TrainingBatches:
     def __init__(self, examples: Examples, config: TrainConfig) -> None:
         self.examples = examples
         self.config = config
-        lengths = examples.lengths
         check_batch_size(examples, config)
-        # Ties are shuffled, so that a curriculum does not follow the order of the files.
-        order = np.lexsort((np.random.default_rng(0).random(len(lengths)), lengths))
-        limits = bucket_limits(lengths, config.buckets)
-        ends = np.searchsorted(lengths[order], limits, side="right")
-        self.buckets = [
-            _Bucket(
-                members,
-                config.batch_tokens // limit,
-                int(examples.source.lengths[members].max()),
-                int(examples.target.lengths[members].max()),
-            )
-            for members, limit in zip(np.split(order, ends[:-1]), limits, strict=True)
-        ]
-        self.per_epoch = sum(-(-len(bucket.members) // bucket.rows) for bucket in self.buckets)
+        self._has_many = isinstance(examples, Blocks) and examples.are_many
+        if self._has_many:
+            size = int(examples.lengths[0])
+            self.buckets = [_Bucket(np.zeros(0, int), config.batch_tokens // size, 1, size)]
+            self.per_epoch = -(-len(examples) // self.buckets[0].rows)
+        else:
+            self.buckets = _buckets(examples, config)
+            self.per_epoch = sum(-(-len(x.members) // x.rows) for x in self.buckets)
         self._epoch = lru_cache(maxsize=1)(self._shuffle_epoch)
 
     def __getitem__(self, update: int) -> Batch:
@@ -66,16 +61,20 @@ class TrainingBatches:
 
     def share(self, update: int, wanted: Callable[[int], Bool[np.ndarray, " rows"]]) -> Batch:
         """The same with only the rows that `wanted(rows)` marks. No other token is read."""
-        if update < self.config.curriculum:
+        if self._has_many:
+            bucket, members = self.buckets[0], self._draw_from_many(update)
+        elif update < self.config.curriculum:
             bucket, members = self._draw_short(update)
         else:
             epoch, place = divmod(update - self.config.curriculum, self.per_epoch)
             bucket, members = self._epoch(epoch)[place]
         chosen, keep = self.examples.select(members), wanted(bucket.rows)[: len(members)]
-        return Batch(
+        batch = Batch(
             chosen.source.masked(keep).padded(bucket.rows, bucket.source_length),
             chosen.target.masked(keep).padded(bucket.rows, bucket.target_length),
         )
+        release(self.examples.target.tokens, self.examples.target.starts)
+        return batch
 
     def augmentation_rng(self, update: int) -> np.random.Generator:
         return self._rng(_AUGMENT_STREAM, update)
@@ -94,6 +93,12 @@ class TrainingBatches:
             ]
         return [batches[i] for i in rng.permutation(len(batches))]
 
+    def _draw_from_many(self, update: int) -> Indices:
+        epoch, place = divmod(update, self.per_epoch)
+        count = len(self.examples)
+        places = np.arange(*(n * count // self.per_epoch for n in (place, place + 1)))
+        return shuffled(places, count, self._rng(_EPOCH_STREAM, epoch))
+
     def _draw_short(self, update: int) -> tuple[_Bucket, Indices]:
         """Sample from the shortest examples, whose share grows linearly to all of them."""
         rng = self._rng(_CURRICULUM_STREAM, update)
@@ -104,6 +109,41 @@ class TrainingBatches:
         which = rng.choice(len(sizes), p=batches / batches.sum())
         bucket, count = self.buckets[which], allowed[which]
         return bucket, bucket.members[rng.choice(count, min(bucket.rows, count), replace=False)]
+
+
+def _buckets(examples: Examples, config: TrainConfig) -> list[_Bucket]:
+    lengths = examples.lengths
+    # Ties are shuffled, so that a curriculum does not follow the order of the files.
+    order = np.lexsort((np.random.default_rng(0).random(len(lengths)), lengths))
+    limits = bucket_limits(lengths, config.buckets)
+    ends = np.searchsorted(lengths[order], limits, side="right")
+    return [
+        _Bucket(
+            members,
+            config.batch_tokens // limit,
+            int(examples.source.lengths[members].max()),
+            int(examples.target.lengths[members].max()),
+        )
+        for members, limit in zip(np.split(order, ends[:-1]), limits, strict=True)
+    ]
+
+
+def shuffled(places: Indices, count: int, rng: np.random.Generator) -> Indices:
+    """What stands at these places of a random permutation of `count`, which is never written out.
+
+    A Feistel network permutes the numbers of some width, and is applied until one is in range.
+    """
+    half = ((count - 1).bit_length() + 1) // 2 or 1
+    keys = rng.integers(2**64, size=(6, 2), dtype=np.uint64) | np.uint64(1)
+    found, is_open = places.astype(np.uint64), np.ones(len(places), bool)
+    while is_open.any():
+        left, right = np.divmod(found[is_open], 2**half)
+        for first, second in keys:
+            mixed = (right + first) * second
+            left, right = right, left ^ ((mixed ^ (mixed >> 32)) * first >> (64 - half))
+        found[is_open] = left << half | right
+        is_open = found >= count
+    return found.astype(np.int64)
 
 
 def check_batch_size(examples: Examples, config: TrainConfig) -> None:

@@ -20,6 +20,7 @@ class Blocks(Examples):
     """Training blocks, which are known without reading their tokens."""
 
     identity: str
+    are_many: bool  # Then they are all equally long.
 
     @property
     def lengths(self) -> Int[np.ndarray, " examples"]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from sut.system.files import replace_file
 
 _WORTH_A_WAIT = 2**22  # Bytes.
+_TICK, _COARSE_TICK = 0.05, 2  # Seconds. Some file systems keep only whole ones.
 
 
 def digest(path: Path) -> str:
@@ -47,7 +48,7 @@ def _stamp(path: Path) -> str:
 def _is_settled(path: Path) -> bool:
     """A second write within one tick of the file system's clock would leave the same stamp."""
     status = path.stat()
-    tick = 0.05 if status.st_ctime_ns % 10**9 else 2
+    tick = _TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK
     wait = min(status.st_ctime + tick - time.time(), tick)
     if wait > 0 and status.st_size < _WORTH_A_WAIT:
         return False

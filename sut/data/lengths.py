@@ -5,12 +5,15 @@ from jaxtyping import Array, Int
 
 from sut.config import DecodeConfig, ModelConfig
 from sut.config.limits import MAX_LENGTH, MAX_NEW_TOKENS
+from sut.data.blocks import Blocks
 from sut.data.examples import Examples
 from sut.errors import LineError, UserError
 from sut.system.printable import warn
 
 
 def longest_by_stack(config: ModelConfig, examples: Examples) -> dict[str, int]:
+    if isinstance(examples, Blocks):  # They may be very many, and none is longer than the first.
+        examples = examples.thinned(1)
     source, target = examples.source.lengths, examples.target.lengths
     decoded = source + target - 1 if config.layout == "decoder" else target
     lengths = {"encoder": source, "decoder": decoded}

@@ -1,16 +1,17 @@
 """Running text as hashed passages, by which a part of it is known again wherever it has moved."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Int
 
+from sut.data import mapped_arrays
 from sut.data.provenance import Keys, Mask, text_keys
 
 MIN_COPY = 50  # Characters. Less, such as a speaker's name or a brace, recurs in any text.
-_MAX_LINE, _MEAN_PASSAGE, _WINDOW = 256, 64, 8
+_MAX_LINE, _MEAN_PASSAGE, _MIXER = 256, 64, 2654435761
 
 
 class Passages(NamedTuple):
@@ -18,6 +19,7 @@ class Passages(NamedTuple):
 
     ends: Int[np.ndarray, " passages"]  # In characters.
     keys: Keys
+    start: int = 0
 
     @classmethod
     def of(cls, pieces: Iterable[str]) -> Self:
@@ -31,27 +33,43 @@ class Passages(NamedTuple):
 
     @property
     def lengths(self) -> Int[np.ndarray, " passages"]:
-        return np.diff(self.ends, prepend=0)
+        return np.diff(self.ends, prepend=self.start)
 
     @property
     def starts(self) -> Int[np.ndarray, " passages"]:
         return self.ends - self.lengths
+
+    def part(self, places: slice) -> "Passages":
+        start = int(self.ends[places.start - 1]) if places.start else self.start
+        return Passages(np.asarray(self.ends[places]), np.asarray(self.keys[places]), start)
+
+    def after(self, cut: int) -> "Passages":
+        """With the one that this character is in."""
+        return self.part(slice(int(np.searchsorted(self.ends, cut, side="right")), None))
+
+    def windows(self) -> Iterator[tuple["Passages", slice]]:
+        """Parts that overlap by enough for `copies`, each with the places that are its own."""
+        size = mapped_arrays.WINDOW
+        for first in range(0, len(self.ends), size):
+            margin = min(first, MIN_COPY)
+            wider = slice(first - margin, first + size + MIN_COPY)
+            yield self.part(wider), slice(margin, margin + size)
+            mapped_arrays.release(self.ends, self.keys)
 
     def copies(self, is_known: Mask) -> Mask:
         """The known passages that, with their known neighbours, are too long to recur by chance."""
         run = np.cumsum(~is_known)
         return is_known & (np.bincount(run, self.lengths * is_known)[run] >= MIN_COPY)
 
-    def seen(self, is_known: Mask, among: Mask) -> Mask:
+    def seen(self, is_known: Mask) -> Mask:
         """`copies`, or all that are known if that is most, as in a shuffled list of names."""
-        known = is_known & among
-        is_most = 2 * self.lengths[known].sum() > self.lengths[among].sum()
-        return known if is_most else self.copies(known)
+        is_most = 2 * self.lengths[is_known].sum() > self.lengths.sum()
+        return is_known if is_most else self.copies(is_known)
 
     def spans(self, taken: Mask, start: int, stop: int) -> Int[np.ndarray, "spans 2"]:
         """Those of the passages that are taken, joined where they meet and cut to these bounds."""
         edges = np.flatnonzero(np.diff(taken, prepend=False, append=False))
-        bounds = np.append(0, self.ends)[edges].clip(start, stop).reshape(-1, 2)
+        bounds = np.append(self.start, self.ends)[edges].clip(start, stop).reshape(-1, 2)
         return bounds[bounds[:, 0] < bounds[:, 1]]
 
 
@@ -62,8 +80,8 @@ def _cuts(piece: str) -> Int[np.ndarray, " passages"]:
     is_end[-1:] = True
     lines = np.diff(np.flatnonzero(is_end), prepend=-1)
     if lines.max(initial=0) > _MAX_LINE:
-        mixed = np.zeros_like(codes)
-        for back in range(_WINDOW):
-            mixed = (mixed + np.roll(codes, back)) * np.uint32(2654435761)
+        mixed = codes * np.uint32(_MIXER)
+        for back in (1, 2, 4):  # A polynomial in the last eight characters.
+            mixed = mixed * np.uint32(pow(_MIXER, back, 2**32)) + np.roll(mixed, back)
         is_end |= np.repeat(lines > _MAX_LINE, lines) & (mixed < 2**32 // _MEAN_PASSAGE)
     return np.flatnonzero(is_end) + 1

@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Literal, Self
 
@@ -10,6 +12,7 @@ import numpy as np
 from jaxtyping import Bool, UInt64
 from pydantic import BaseModel
 
+from sut.data.mapped_arrays import is_among, mapped, sha256, windows
 from sut.data.vocabulary import spaced
 from sut.errors import UserError
 from sut.system.files import replace_file
@@ -19,7 +22,7 @@ Keys = UInt64[np.ndarray, " inputs"]  # A hash of each.
 Mask = Bool[np.ndarray, " inputs"]  # One flag for each key.
 Span = tuple[int, int]  # From a character of a running text up to another.
 NOTES_FILE, KEYS_FILE = PROVENANCE_FILES = "provenance.json", "provenance.keys"
-_KEY = np.dtype("<u8")
+_KEY, _HEADER_BYTES = np.dtype("<u8"), 32
 
 
 def hashed(inputs: Iterable[bytes]) -> Keys:
@@ -91,10 +94,10 @@ class Provenance:
     def read(cls, folder: Path) -> Self:
         try:
             notes = Notes.model_validate_json((folder / NOTES_FILE).read_bytes())
-            stored = (folder / KEYS_FILE).read_bytes()
-            if hashlib.sha256(keys := stored[32:]).digest() != stored[:32]:
+            keys = mapped(folder / KEYS_FILE, _KEY, offset=_HEADER_BYTES)
+            if sha256(keys) != _header(folder):
                 raise ValueError("wrong checksum")
-            return cls(notes, np.frombuffer(keys, _KEY))
+            return cls(notes, keys)
         except (OSError, ValueError) as error:
             raise UserError(
                 f"{folder / NOTES_FILE} or {KEYS_FILE} beside it is missing or damaged. "
@@ -102,8 +105,9 @@ class Provenance:
             ) from error
 
     def store(self, folder: Path) -> None:
-        keys = self.keys.astype(_KEY).tobytes()
-        replace_file(folder / KEYS_FILE, hashlib.sha256(keys).digest() + keys)
+        keys = self.keys.astype(_KEY, copy=False)
+        if (header := sha256(keys)) != _header(folder):
+            replace_file(folder / KEYS_FILE, chain([header], map(bytes, windows(keys))))
         replace_file(folder / NOTES_FILE, self.notes.model_dump_json(indent=2).encode())
 
     def noting(self, **notes: object) -> "Provenance":
@@ -125,6 +129,11 @@ class Provenance:
         )
 
     def has(self, keys: Keys) -> Mask:
-        if not len(self.keys):
-            return np.zeros(len(keys), bool)
-        return self.keys.take(np.searchsorted(self.keys, keys), mode="clip") == keys
+        return is_among(keys, self.keys)
+
+
+def _header(folder: Path) -> bytes | None:
+    """The checksum that opens the file of keys."""
+    with suppress(FileNotFoundError), (folder / KEYS_FILE).open("rb") as file:
+        return file.read(_HEADER_BYTES)
+    return None

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Int
 
 from sut.data.documents import as_lines, read_documents
+from sut.data.mapped_arrays import sha256, windows
 from sut.data.table_files import has_records
 from sut.system.text import composed, cut_into_chunks, read_chunks
 
@@ -47,7 +48,7 @@ class RunningText:
         later = {"documents": self.has_documents, "as_typed": not self.composes}
         return {
             "fields": [self.field if has_records(path) else None for path in self.files],
-            "held_out": hashlib.sha256(spans.ravel().data).hexdigest(),
+            "held_out": sha256(spans).hex(),
         } | {name: True for name, is_so in later.items() if is_so}
 
     def _has_records(self, path: Path) -> bool:
@@ -73,7 +74,7 @@ def text_checksum(pieces: Iterable[str]) -> str:
 
 
 def _within(pieces: Iterable[str], spans: Spans) -> Iterator[str]:
-    remaining, done = (map(int, span) for span in spans), 0
+    remaining, done = (map(int, span) for part in windows(spans) for span in part), 0
     past_the_end = (sys.maxsize, sys.maxsize)
     start, stop = next(remaining, past_the_end)
     for piece in pieces:

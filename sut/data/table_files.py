@@ -4,7 +4,6 @@ Its sniffer is not used: it takes every row before a ragged one for a title, and
 separator is instead the one with which its strict parser finds a table.
 """
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,17 +15,18 @@ from typing import Any, NamedTuple
 
 import duckdb
 
+from sut.data.json_records import Record, json_records
 from sut.errors import LineError, UserError, first_line, quote
-from sut.system.text import open_text
+from sut.system.text import line_ending, open_text
 
 SEPARATORS = ("\t", ",", ";", "|")
 SAMPLED_ROWS = 1000
 SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can escape one, but UTF-8 cannot hold it.
+_PARQUET_ROWS = 64  # Fetched at once. Each may be a book.
 _MAX_COLUMNS, _SPARE_COLUMNS = 4096, 8
 _OFFLINE: Any = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 # DuckDB would end a row at a carriage return, so this noncharacter stands in for one.
 _HIDDEN_RETURN = "\ufdd0"
-_BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _CLOSE_QUOTES = (
     "close each quoted cell, and double any quotation mark within one. If such marks are only "
     "text, set data.quoted=false."
@@ -36,9 +36,6 @@ _CLOSE_QUOTES = (
 class Row(NamedTuple):
     line: int  # On which it begins. Parquet's rows are just counted.
     cells: Sequence[str]
-
-
-Record = tuple[int, dict[str, Any]]  # A line, and the value of each field.
 
 
 class Dialect(NamedTuple):
@@ -56,7 +53,7 @@ def has_records(path: Path) -> bool:
 
 
 def read_records(path: Path) -> Iterator[Record]:
-    return _parquet_records(path) if path.suffix.lower() == ".parquet" else _json_records(path)
+    return _parquet_records(path) if path.suffix.lower() == ".parquet" else json_records(path)
 
 
 def read_rows(path: Path, dialect: Dialect) -> Iterator[Row]:
@@ -88,15 +85,14 @@ def _workspace(path: Path) -> Iterator[tuple[duckdb.DuckDBPyConnection, Path]]:
         raise UserError(f"cannot read {path}: {first_line(error)}. Check the file.") from error
 
 
-def _fetched(result: duckdb.DuckDBPyConnection) -> Iterator[tuple[Any, ...]]:
-    return chain.from_iterable(iter(lambda: result.fetchmany(SAMPLED_ROWS), []))
+def _fetched(
+    result: duckdb.DuckDBPyConnection, rows: int = SAMPLED_ROWS
+) -> Iterator[tuple[Any, ...]]:
+    return chain.from_iterable(iter(lambda: result.fetchmany(rows), []))
 
 
 def _lines(path: Path) -> Iterator[str]:
-    """The first line's ending is the file's. Scraped text has carriage returns within lines."""
-    with open_text(path, newline="") as file:
-        ending = "\r" if file.readline().endswith("\r") else "\n"
-    with open_text(path, newline=ending) as file:
+    with open_text(path, newline=line_ending(path)) as file:
         for line in file:
             # Files that were joined have a byte-order mark at the start of each.
             yield line.removeprefix("\ufeff").rstrip("\r\n")
@@ -234,44 +230,11 @@ class _DelimitedText:
 def _parquet_records(path: Path) -> Iterator[Record]:
     with _workspace(path) as (database, folder):
         (link := folder / "table.parquet").symlink_to(path.absolute())
+        database.execute("SET threads = 1")  # Each would hold a group of rows in memory.
         table = database.read_parquet(str(link))
         nested = ("list", "array", "struct", "map")
         is_flat = [kind.id not in nested for kind in table.types]
         cells = (f"#{n}::VARCHAR" if flat else "[]" for n, flat in enumerate(is_flat, start=1))
         result = database.execute(f"SELECT {', '.join(cells)} FROM read_parquet(?)", [str(link)])
-        for number, values in enumerate(_fetched(result), start=1):
+        for number, values in enumerate(_fetched(result, _PARQUET_ROWS), start=1):
             yield number, dict(zip(table.columns, values, strict=True))
-
-
-def _json_records(path: Path) -> Iterator[Record]:
-    """One object on each line, or an array of them. DuckDB could not say where each stands."""
-    lines = enumerate(_lines(path), start=1)
-    for line, text in lines:
-        if text.lstrip().startswith("["):
-            whole = "\n" * (line - 1) + "\n".join([text, *(rest for _, rest in lines)])
-            yield from _array_records(path, whole)
-        elif text.strip():
-            try:
-                value = json.loads(text)
-            except (ValueError, RecursionError):
-                value = None
-            yield _record(path, line, text, value)
-
-
-def _array_records(path: Path, text: str) -> Iterator[Record]:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError) as error:
-        fault = f"this is no JSON array ({first_line(error)}). Give one, or an object on each line."
-        raise LineError(str(path), getattr(error, "lineno", 1), fault) from error
-    decoder, line, start, end = json.JSONDecoder(), 1, 0, text.index("[") + 1
-    while (gap := _BETWEEN_RECORDS.match(text, end)) and text[gap.end()] != "]":
-        line, start = line + text.count("\n", start, gap.end()), gap.end()
-        value, end = decoder.raw_decode(text, start)
-        yield _record(path, line, text[start:end], value)
-
-
-def _record(path: Path, line: int, text: str, value: object) -> Record:
-    if not isinstance(value, dict):
-        raise LineError(str(path), line, f"{quote(text)} is no JSON object. Give one for each row.")
-    return line, value

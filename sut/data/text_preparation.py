@@ -10,11 +10,13 @@ import numpy as np
 from jaxtyping import Int
 
 from sut.config import DataConfig
-from sut.data.appending import TextBatch, mapped, write_arrays
+from sut.data.appending import TextBatch, write_arrays
 from sut.data.blocks import MANY_BLOCKS, Blocks, after_start_token
 from sut.data.cache import cached, checksum_of, file_digests
 from sut.data.examples import Examples, Sequences
+from sut.data.mapped_arrays import mapped, sha256, windows, write_sorted, write_union
 from sut.data.passages import Passages
+from sut.data.provenance import Keys
 from sut.data.running_text import RunningText
 from sut.data.tokenizers import Tokenizer
 from sut.data.vocabulary import Vocabulary
@@ -34,16 +36,26 @@ class TextPreparation:
         self.inputs = {"files": file_digests(config, text.files)} | text.identity
 
     def passages(self) -> Passages:
-        def work(batch: TextBatch) -> Passages:
-            ends, keys = Passages.of(filter(None, batch.pieces))
-            return Passages(batch.offset + ends, keys)
+        def work(batch: TextBatch) -> list[np.ndarray]:
+            found = Passages.of(filter(None, batch.pieces))
+            return [batch.offset + found.ends, found.keys]
 
         def build(folder: Path) -> None:
             with progress("hashing the text"):
-                write_arrays([folder / name for name in Passages._fields], self._nonempty(), work)
+                write_arrays([folder / "ends", folder / "keys"], self._nonempty(), work)
 
-        folder = cached(self.config, "passages", self.inputs | {"raw": True}, build, resumes=True)
+        folder = cached(
+            self.config, "passages", self.inputs | {"layout": "mapped"}, build, resumes=True
+        )
         return Passages(mapped(folder / "ends", "<i8"), mapped(folder / "keys", "<u8"))
+
+    def keys(self) -> Keys:
+        """Those of the passages, sorted."""
+
+        def build(folder: Path) -> None:
+            write_sorted(folder / "keys", windows(self.passages().keys))
+
+        return mapped(cached(self.config, "keys", self.inputs, build) / "keys", "<u8")
 
     def pieces(self) -> list[str]:
         """Those of a short part of long files, which are then not read again."""
@@ -84,7 +96,8 @@ class TextPreparation:
         """The same as examples. Of very many, a last and shorter one is left out."""
         tokens, folder = self.tokens(vocabulary)
         count = len(tokens) // size
-        if count < MANY_BLOCKS or not self.text.by_document:
+        are_many = count >= MANY_BLOCKS and self.text.by_document
+        if not are_many:
             starts = np.arange(0, len(tokens), size)
             blocks = Sequences(tokens, starts, np.minimum(size, len(tokens) - starts))
         else:
@@ -92,7 +105,7 @@ class TextPreparation:
         examples = after_start_token(blocks, vocabulary.start)
         if self.text.by_document:  # The checkpoints of earlier runs have a hash of every array.
             identity = f"{checksum_of(folder, _TOKENS_FILE)} {vocabulary.start} {size}"
-            examples = Blocks(examples.source, examples.target, identity)
+            examples = Blocks(examples.source, examples.target, identity, are_many)
         return examples, folder
 
     def _starts(self, count: int, size: int) -> Int[np.ndarray, " blocks"]:
@@ -125,3 +138,12 @@ class TextPreparation:
         if not any(piece.strip() for piece in self.text):
             raise UserError(f"{self.text.files[0]} has no text to train on. Check the file.")
         return iter(self.text)
+
+
+def united_keys(config: DataConfig, *sets: Keys) -> Keys:
+    """Each is sorted, and so is their union."""
+    if len(filled := [keys for keys in sets if len(keys)]) == 1:
+        return filled[0]
+    inputs = {"union": [sha256(keys).hex() for keys in sets]}
+    folder = cached(config, "keys", inputs, lambda folder: write_union(folder / "keys", sets))
+    return mapped(folder / "keys", "<u8")

@@ -1,13 +1,13 @@
 """Reading users' text as UTF-8. Python's `utf-8-sig` codec drops a byte-order mark."""
 
+import codecs
 import gzip
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from io import BufferedIOBase, BytesIO, TextIOWrapper
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,16 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[TextIOWrapper]
         raise _not_utf8(path) from error
 
 
+def line_ending(path: Path) -> str:
+    """The first line's is the file's. Scraped text has carriage returns within lines."""
+    with open_text(path, newline="") as file:
+        while part := file.readline(_CHUNK):
+            if part.endswith(("\r", "\n")):
+                is_cut = len(part) == _CHUNK and file.read(1) == "\n"
+                return "\n" if is_cut else part[-1]
+    return "\n"
+
+
 def encode_lines(
     encode: Callable[[str], list[int]], lines: Sequence[str], origin: str = "", first_line: int = 1
 ) -> list[list[int]]:
@@ -115,8 +125,11 @@ def _opened(path: Path) -> Iterator[Any]:
 def _not_utf8(path: Path) -> LineError:
     """The decoder works on blocks, so a second pass finds the line."""
     with _opened(path) as file:
-        is_intact = (line.decode(errors="ignore").encode() == line for line in file)
-        return LineError(str(path), 1 + sum(takewhile(bool, is_intact)), _NOT_UTF8)
+        decode, line = codecs.getincrementaldecoder("utf-8")().decode, 1
+        with suppress(UnicodeDecodeError):
+            while part := file.readline(MAX_LINE_BYTES):
+                line += decode(part).endswith("\n")
+        return LineError(str(path), line, _NOT_UTF8)
 
 
 def _decoded_lines(file: BufferedIOBase, origin: str, first_line: int) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Language modelling on running text, in blocks of a fixed number of tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -17,15 +18,17 @@ from sut.data.blocks import HeldOutBlocks, after_start_token
 from sut.data.cache import file_digests
 from sut.data.dropped_pairs import warn_of_unknown
 from sut.data.examples import Examples, Sequences
-from sut.data.holdout import TextSplit, held_out_as_before, require_known_split
+from sut.data.holdout import require_known_split
 from sut.data.passages import Passages
 from sut.data.pretrained_vocabulary import PretrainedVocabulary
 from sut.data.provenance import HeldOutText, Keys, Provenance
-from sut.data.running_text import RunningText, text_checksum
-from sut.data.text_preparation import TextPreparation
+from sut.data.running_text import RunningText
+from sut.data.text_preparation import TextPreparation, united_keys
+from sut.data.text_split import MAX_HELD_OUT, Excerpt, TextSplit, held_out_as_before
 from sut.data.vocabulary import Vocabulary, read_stored
 from sut.errors import LineError, UserError, quote
 from sut.model import VocabSpec
+from sut.system.printable import warn
 from sut.system.text import composed
 from sut.tasks.description import Description
 from sut.tasks.interface import HeldOut
@@ -80,11 +83,20 @@ class RunningTextTask(LanguageModelTask):
         return found.for_running_text()
 
     def prepare(self) -> dict[str, Any]:
-        for split in self.test_splits:  # A fault must show now, and not after hours of training.
-            self.held_out(split)
+        self.read("train")
+        # A fault must show now, and not after hours of training.
+        for split in self._given_splits:
+            deque(self.read(split), maxlen=0)
+        if self.valid_fraction and self._split.is_capped:
+            warn(
+                f"data.valid_fraction={self.valid_fraction:g} holds out only the last "
+                f"{MAX_HELD_OUT:,} characters, which is the most that it can"
+            )
         blocks, folder = self._blocks[0].target, self._blocks[1]
         warn_of_unknown(blocks.tokens, self.vocabulary.unknown, "train")
         warn_of_unknown(self.held_out_ids("valid").tokens, self.vocabulary.unknown, "valid")
+        if not self._has_begun:
+            self.training_keys(None)  # So that training has nothing left to read.
         counts = {"pairs": len(blocks), "tokens": len(blocks.tokens)}
         return counts | {"vocabulary": len(self.vocabulary), "folder": str(folder)}
 
@@ -99,14 +111,15 @@ class RunningTextTask(LanguageModelTask):
 
     def held_out(self, split: str) -> HeldOut:
         texts = self.held_out_blocks(split).texts
-        return HeldOut(texts, texts, f"the blocks of {self._text(split).files[0]}")
+        files = self.read("train" if self._is_cut(split) else split).files
+        return HeldOut(texts, texts, f"the blocks of {files[0]}")
 
     def held_out_ids(self, split: str) -> Sequences:
         return self.held_out_blocks(split).ids
 
     def held_out_blocks(self, split: str) -> HeldOutBlocks:
         if split not in self._held_out:
-            blocks = HeldOutBlocks.of(self._text(split), self.vocabulary, self.block_size)
+            blocks = HeldOutBlocks.of(self._pieces(split), self.vocabulary, self.block_size)
             is_earlier = not self._reading.by_document
             self._held_out[split] = blocks.encoded_apart(self.vocabulary) if is_earlier else blocks
         return self._held_out[split]
@@ -170,7 +183,7 @@ class RunningTextTask(LanguageModelTask):
 
     @cached_property
     def example_keys(self) -> Keys:
-        return self._passages.keys
+        return self._whole.keys()
 
     def training_keys(self, examples: Examples | None) -> Keys:
         return self._split.training_keys() if self.valid_fraction else self.example_keys
@@ -178,9 +191,10 @@ class RunningTextTask(LanguageModelTask):
     def provenance_after(self, examples: Examples | None) -> Provenance:
         held_out = None
         if fraction := self.valid_fraction:
-            spans, checksum = self._valid.spans.tolist(), text_checksum(self._valid)
+            spans, checksum = self._valid.spans.tolist(), self._valid.checksum
             held_out = HeldOutText(fraction=fraction, spans=spans, sha256=checksum)
-        return super().provenance_after(examples).noting(held_out_text=held_out)
+        keys = united_keys(self.config, self.provenance.keys, self.training_keys(examples))
+        return Provenance(self.provenance.notes, keys).noting(held_out_text=held_out)
 
     def seen_in_training(self, inputs: Sequence[str]) -> int | None:
         """Of blocks that `held_out` gave. One counts if training had most of its text."""
@@ -190,13 +204,15 @@ class RunningTextTask(LanguageModelTask):
         return sum(block in seen for block in inputs)
 
     def known_digests(self) -> dict[Path, str]:
-        files = self.read("train").files
+        files = [
+            path for split in ("train", *self._given_splits) for path in self.read(split).files
+        ]
         return dict(zip(files, file_digests(self.config, files), strict=True))
 
     def _seen_blocks(self, blocks: HeldOutBlocks) -> Iterator[str]:
         passages = Passages.of(blocks.documents)
         is_known = self.provenance.has(passages.keys)
-        is_seen = np.repeat(passages.seen(is_known, np.ones_like(is_known)), passages.lengths)
+        is_seen = np.repeat(passages.seen(is_known), passages.lengths)
         for block, end in zip(blocks.texts, accumulate(map(len, blocks.texts)), strict=True):
             if 2 * is_seen[end - len(block) : end].sum() > len(block):
                 yield block
@@ -217,15 +233,21 @@ class RunningTextTask(LanguageModelTask):
         knows_end = before.knows_end if before else is_imported
         return _Reading(packed=packed, knows_end=packed or knows_end)
 
-    def _text(self, split: str) -> RunningText:
-        if split == "test" or not self.valid_fraction:
-            return self.read(split)
-        return self._split.training() if split == "train" else self._valid
+    def _pieces(self, split: str) -> Iterable[str]:
+        return self._valid.pieces if self._is_cut(split) else self.read(split)
+
+    @property
+    def _given_splits(self) -> list[str]:
+        return [split for split in ("valid", *self.test_splits) if not self._is_cut(split)]
+
+    def _is_cut(self, split: str) -> bool:
+        """Whether it is a part of the training files."""
+        return split == "valid" and bool(self.valid_fraction)
 
     @cached_property
-    def _valid(self) -> RunningText:
-        text, before = self.read("train"), self.provenance.notes.held_out_text
-        require_known_split(self.provenance, str(text.files[0]))
+    def _valid(self) -> Excerpt:
+        before = self.provenance.notes.held_out_text
+        require_known_split(self.provenance, str(self._whole.text.files[0]))
         if not before or before.is_inherited:
             return self._split.held_out(self.provenance)
         if before.fraction != self.valid_fraction:
@@ -233,21 +255,23 @@ class RunningTextTask(LanguageModelTask):
                 f"this model held out data.valid_fraction={before.fraction:g} of its text, and "
                 "trained on the rest. Set that, or score other text with data.valid=FILE."
             )
-        return held_out_as_before(text, before)
+        return held_out_as_before(self._whole, before)
 
     @cached_property
     def _split(self) -> TextSplit:
         assert self.valid_fraction
         drops_copies = not self.provenance.notes.takes_raw_text
-        return TextSplit(self.read("train"), self._passages, self.valid_fraction, drops_copies)
+        return TextSplit(self._whole, self.valid_fraction, drops_copies)
 
     @cached_property
-    def _passages(self) -> Passages:
-        return TextPreparation(self.read("train"), self.config).passages()
+    def _whole(self) -> TextPreparation:
+        return TextPreparation(self.read("train"), self.config)
 
     @cached_property
     def _text_preparation(self) -> TextPreparation:
-        return TextPreparation(self._text("train"), self.config)
+        if not self.valid_fraction:
+            return self._whole
+        return TextPreparation(self._split.training(), self.config)
 
     @cached_property
     def _blocks(self) -> tuple[Examples, Path]:
