@@ -1,9 +1,10 @@
-"""From a corpus's files to its tokens on disk, beside `tokenizers` alone on the same text."""
+"""Tokenising a corpus to disk, beside `tokenizers` alone on the same text."""
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import islice
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -13,9 +14,9 @@ from benchmarks.timing import Timer
 from benchmarks.workloads import Options
 from sut.config import DataConfig
 from sut.config.files import load_config
+from sut.data.cache import cache_root
 from sut.data.pretrained_vocabulary import PretrainedVocabulary
-from sut.data.running_text import RunningText
-from sut.data.text_preparation import TextPreparation
+from sut.data.text_preparation import TextPreparation, write_tokens
 from sut.errors import UserError
 from sut.tasks.running_text import RunningTextTask
 
@@ -29,13 +30,21 @@ def run(options: Options, timer: Timer) -> dict[str, Any]:
     if not isinstance(vocabulary, PretrainedVocabulary):
         raise UserError("give a corpus and a tokenizer: data.train=PATH data.vocabulary=FILE.json.")
     text = task.read("train")
-    encode, pieces = _fastest_call(vocabulary.model), list(filter(None, text))
-    prepared = partial(_prepared, text, config.data)
+    encode, pieces = _fastest_call(vocabulary.model), list(text)
+    preparing = partial(_in_an_empty_cache, config.data)
+
+    def from_files(data: DataConfig) -> object:
+        return TextPreparation(text, data).tokens(vocabulary)
+
+    def from_memory(data: DataConfig) -> None:
+        write_tokens(cache_root(data) / "ids", pieces, vocabulary)
+
     cases: dict[str, Callable[[], object]] = {
-        "tokenizers": lambda: _in_batches(encode, pieces),
-        "reading": lambda: sum(map(len, text)),
-        "sut": partial(prepared, lambda preparation: preparation.tokens(vocabulary)),
-        "hashing": partial(prepared, TextPreparation.keys),
+        "tokenizers": partial(_in_batches, encode, pieces),
+        "sut": partial(preparing, from_memory),
+        "tokenizers_from_files": partial(_in_batches, encode, text),
+        "sut_from_files": partial(preparing, from_files),
+        "hashing_passages": partial(preparing, lambda data: TextPreparation(text, data).keys()),
     }
     cpu: dict[str, list[float]] = {name: [] for name in cases}
 
@@ -48,9 +57,12 @@ def run(options: Options, timer: Timer) -> dict[str, Any]:
     timer.record(lambda: {name: seconds(name) for name in cases}, 60)
     for name, samples in cpu.items():
         timer.times[name]["cpu_seconds"] = sorted(samples)[len(samples) // 2]
-    ours, theirs = (timer.times[name]["cpu_seconds"] for name in ("sut", "tokenizers"))
     return {
-        "ratios": {"speed": timer.ratio("tokenizers", "sut"), "speed_by_cpu_time": theirs / ours},
+        "ratios": {
+            "speed": timer.ratio("tokenizers", "sut"),
+            "speed_from_files": timer.ratio("tokenizers_from_files", "sut_from_files"),
+            "speed_from_files_against_memory": timer.ratio("tokenizers", "sut_from_files"),
+        },
         "shapes": {"bytes": sum(len(x.encode()) for x in pieces)},
         "tokenizers": tokenizers.__version__,
     }
@@ -64,14 +76,13 @@ def _fastest_call(model: bytes) -> Callable[[Sequence[str]], object]:
     return partial(tokenizer.encode_batch_fast, add_special_tokens=False)
 
 
-def _in_batches(encode: Callable[[Sequence[str]], object], texts: Sequence[str]) -> None:
-    """The texts are in memory already, and the ids are dropped."""
-    for start in range(0, len(texts), BATCH):
-        encode(texts[start : start + BATCH])
+def _in_batches(encode: Callable[[Sequence[str]], object], pieces: Iterable[str]) -> None:
+    """The ids are dropped, where sut writes them to disk."""
+    texts = filter(None, pieces)
+    while batch := list(islice(texts, BATCH)):
+        encode(batch)
 
 
-def _prepared(
-    text: RunningText, data: DataConfig, step: Callable[[TextPreparation], object]
-) -> None:
+def _in_an_empty_cache(data: DataConfig, step: Callable[[DataConfig], object]) -> None:
     with TemporaryDirectory() as cache:
-        step(TextPreparation(text, data.model_copy(update={"cache": cache})))
+        step(data.model_copy(update={"cache": cache}))

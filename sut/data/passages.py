@@ -8,7 +8,9 @@ import numpy as np
 from jaxtyping import Int
 
 from sut.data import mapped_arrays
-from sut.data.provenance import Keys, Mask, text_keys
+from sut.data.provenance import Keys, Mask, hashed, text_keys
+from sut.data.vocabulary import spaced
+from sut.system.text import composed
 
 MIN_COPY = 50  # Characters. Less, such as a speaker's name or a brace, recurs in any text.
 _MAX_LINE, _MEAN_PASSAGE, _MIXER = 256, 64, 2654435761
@@ -27,7 +29,7 @@ class Passages(NamedTuple):
         for piece in pieces:
             cuts = _cuts(piece)
             ends.append(done + cuts)
-            keys.append(text_keys(piece[a:b] for a, b in pairwise([0, *cuts.tolist()])))
+            keys.append(_keys(piece, [piece[a:b] for a, b in pairwise([0, *cuts.tolist()])]))
             done += len(piece)
         return cls(np.concatenate(ends), np.concatenate(keys))
 
@@ -71,6 +73,13 @@ class Passages(NamedTuple):
         edges = np.flatnonzero(np.diff(taken, prepend=False, append=False))
         bounds = np.append(self.start, self.ends)[edges].clip(start, stop).reshape(-1, 2)
         return bounds[bounds[:, 0] < bounds[:, 1]]
+
+
+def _keys(piece: str, passages: list[str]) -> Keys:
+    """`text_keys`, in half the time for the usual piece, whose passages need only be stripped."""
+    if not piece.replace("\n", "").isprintable() or composed(piece) != piece:
+        return text_keys(passages)
+    return hashed([(spaced(x) if "  " in x else x.strip()).encode() for x in passages])
 
 
 def _cuts(piece: str) -> Int[np.ndarray, " passages"]:

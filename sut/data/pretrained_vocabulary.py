@@ -126,7 +126,7 @@ class PretrainedVocabulary(Vocabulary):
         return self._tokenizer.ids[token]
 
     def _encode_pieces(self, texts: list[str], continue_texts: list[bool]) -> Sequence[Ids]:
-        found = self._following(texts, continue_texts)
+        found = [x.astype(self.stored_type) for x in self._following(texts, continue_texts)]
         has_ends = found and self.end in np.concatenate(found)
         return list(map(self._without_ends, found)) if has_ends else found
 

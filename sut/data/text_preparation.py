@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -80,12 +80,9 @@ class TextPreparation:
     def tokens(self, vocabulary: Vocabulary) -> tuple[Int[np.ndarray, " tokens"], Path]:
         """The ids, memory-mapped, and their folder. An end token closes each document."""
 
-        def work(batch: TextBatch) -> list[np.ndarray]:
-            return [vocabulary.encode_stream(batch.pieces, batch.continues)]
-
         def build(folder: Path) -> None:
             with progress("tokenising"):
-                write_arrays([folder / _TOKENS_FILE], vocabulary.recut(self._nonempty()), work)
+                write_tokens(folder / _TOKENS_FILE, self._nonempty(), vocabulary)
 
         inputs = self.inputs | {"vocabulary": hashlib.sha256(vocabulary.identity).hexdigest()}
         inputs["spelling"] = vocabulary.encode_running("a")  # It shows any space that is added.
@@ -138,6 +135,13 @@ class TextPreparation:
         if not any(piece.strip() for piece in self.text):
             raise UserError(f"{self.text.files[0]} has no text to train on. Check the file.")
         return iter(self.text)
+
+
+def write_tokens(path: Path, pieces: Iterable[str], vocabulary: Vocabulary) -> None:
+    def work(batch: TextBatch) -> list[np.ndarray]:
+        return [vocabulary.encode_stream(batch.pieces, batch.continues)]
+
+    write_arrays([path], vocabulary.recut(pieces), work)
 
 
 def united_keys(config: DataConfig, *sets: Keys) -> Keys:

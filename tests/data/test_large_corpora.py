@@ -2,6 +2,7 @@
 
 import json
 import os
+from io import StringIO
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from sut.config import TrainConfig
 from sut.data import digests, json_records, mapped_arrays
 from sut.data.batching import TrainingBatches, shuffled
 from sut.data.passages import Passages
+from sut.data.provenance import text_keys
 from sut.data.word_vocabulary import WordVocabulary
 from sut.storage.data_files import identify_files
 from sut.storage.stored_task import inherit_task
@@ -117,6 +119,11 @@ def test_a_long_line_is_cut_where_stored_models_cut_it():
         337,
         401,
     ]
+
+
+@given(st.text("ab \n\t\xa0e\u0301", min_size=1, max_size=12))
+def test_a_passage_has_the_key_of_its_text(text):
+    assert Passages.of([text]).keys.tolist() == text_keys(StringIO(text)).tolist()
 
 
 @settings(max_examples=30)
