@@ -10,6 +10,7 @@ from benchmarks import decode, experts, training
 from benchmarks.__main__ import main
 from benchmarks.timing import Case, Timer
 from benchmarks.workloads import Options, Workload
+from tests.data.tokenizer_files import like_gpt, save
 
 TINY_WMT = [
     "model.width=16",
@@ -70,3 +71,13 @@ def test_the_training_benchmark_counts_tokens_and_arithmetic(monkeypatch):
     assert speed["tokens_per_second"] * seconds == pytest.approx(16)
     assert speed["gflops"] * seconds == pytest.approx(6 * macs / 1e9)
     assert ("tiny_gain_from_cores" in result["ratios"]) == ("tiny_on_one_core" in timer.times)
+
+
+def test_tokenising_is_timed_on_the_same_text_as_the_library(capsys, tmp_path):
+    (text := tmp_path / "a.txt").write_text("one two\n" * 100)
+    data = [f"data.train={text}", f"data.vocabulary={save(tmp_path / 'hub', like_gpt())}"]
+    main(["tokenising", *data, "--repeats", "1", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    theirs, ours = (result["times"][name]["median_ms"] for name in ("tokenizers", "sut"))
+    assert result["ratios"]["speed"] == pytest.approx(theirs / ours)
+    assert result["shapes"] == {"bytes": 800}
