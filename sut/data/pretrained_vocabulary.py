@@ -88,7 +88,8 @@ class PretrainedVocabulary(Vocabulary):
         pieces = [step(number) or "" for number in ids]
         ends = np.cumsum([len(piece) for piece in pieces], dtype=int)
         if pieces and (kept := "".join(pieces)) != text:
-            ends = np.interp(ends, *_matching_places(kept, text)).astype(int)
+            in_kept, in_text = _matching_places(kept, text)
+            ends = np.interp(ends, in_kept, in_text).astype(int)
             ends[-1] = len(text)
         return ids, np.diff(ends, prepend=0).tolist()
 
@@ -136,7 +137,7 @@ class PretrainedVocabulary(Vocabulary):
         """Some tokenizers put a space before a text, so one that continues is given a context."""
         contexts = [_context(text) * x for text, x in zip(texts, continue_texts, strict=True)]
         found = self._tokenizer.encode(list(map(add, contexts, texts)), finds_specials)
-        for n in np.flatnonzero(continue_texts):
+        for n in np.flatnonzero(continue_texts).tolist():
             before = self._tokenizer.encode([contexts[n]])[0]
             if np.array_equal(found[n][: len(before)], before):
                 found[n] = found[n][len(before) :]

@@ -16,12 +16,12 @@ from sut.data.corpus import (
     TabbedFile,
     TextPair,
     Written,
-    digest,
     holds_pairs,
     plain_or_gzipped,
     store_pairs,
     stored_pairs,
 )
+from sut.data.digests import digest
 from sut.data.provenance import Keys
 from sut.errors import UserError, quote
 from sut.system.remote import local_copy
