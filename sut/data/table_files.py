@@ -230,7 +230,8 @@ class _DelimitedText:
 def _parquet_records(path: Path) -> Iterator[Record]:
     with _workspace(path) as (database, folder):
         (link := folder / "table.parquet").symlink_to(path.absolute())
-        database.execute("SET threads = 1")  # Each would hold a group of rows in memory.
+        # Or each thread would hold a whole group of rows in memory, which can be gigabytes.
+        database.execute("SET threads = 1; SET disable_parquet_prefetching = true")
         table = database.read_parquet(str(link))
         nested = ("list", "array", "struct", "map")
         is_flat = [kind.id not in nested for kind in table.types]
