@@ -275,11 +275,10 @@ def fold(arguments: Namespace) -> None:
 def lm_eval(arguments: Namespace) -> None:
     if not find_spec("lm_eval"):
         raise UserError("`sut lm-eval` needs the harness. Install sut with its `lm-eval` extra.")
-    from sut.inference.harness import find_tasks, run_harness
+    from sut.inference.harness_tasks import load_tasks, run_harness
 
-    tasks = find_tasks(arguments.tasks, arguments.include_path)
-    model = api.load(arguments.run, arguments.overrides)
-    found = run_harness(model, arguments.tasks, tasks, arguments.limit, arguments.num_fewshot)
+    tasks = load_tasks(arguments.tasks, arguments.include_path, arguments.num_fewshot)
+    found = run_harness(api.load(arguments.run, arguments.overrides), tasks, arguments.limit)
     if arguments.json:
         print(json.dumps(found, default=float))
     else:

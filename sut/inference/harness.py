@@ -1,23 +1,16 @@
 """A language model as a back end of EleutherAI's harness. It reads requests as `hf` there does."""
 
-import os
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import redirect_stdout
-from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
-from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
-from lm_eval.tasks import TaskManager
 
 from sut.config import DecodeConfig
 from sut.config.files import load_config
-from sut.errors import UserError, first_line, quote
+from sut.errors import UserError, quote
 from sut.inference.continuations import ContinuationScorer, Pair, context_length
 from sut.inference.likelihood import Likelihoods
 from sut.inference.prediction import predictions
@@ -26,8 +19,6 @@ from sut.inference.sampling import Seeds
 from sut.inference.trained import TrainedModel
 from sut.system.progress import progress
 from sut.tasks.language_model import LanguageModelTask
-
-_RESAMPLES = 1000  # For the standard error of a perplexity. The harness's 100,000 take minutes.
 
 
 class HarnessModel(TemplateLM):
@@ -130,60 +121,3 @@ class HarnessModel(TemplateLM):
                 self._tokens += int((batch.depths["decoder"] > 0).sum())
                 advance(len(batch.members))
         return [prediction.output for prediction in predictions(model.task, ids, batches)]
-
-
-class _Tasks(TaskManager):
-    """Says a fault in a task's file or data in one message."""
-
-    def load(self, task_list: Any) -> Any:
-        try:
-            loaded = super().load(task_list)
-        except Exception as error:  # It runs templates and readers, which can raise anything.
-            raise UserError(
-                f"the harness cannot load {', '.join(task_list)} ({first_line(error)}). Check the "
-                "task's YAML file and its data. Relative paths start from the current folder."
-            ) from error
-        for name in (name for name, task in loaded["tasks"].items() if task.config.unsafe_code):
-            raise UserError(f"{name} would run the code that the model writes. Leave it out.")
-        return loaded
-
-
-def find_tasks(names: Sequence[str], include_path: Path | None) -> TaskManager:
-    if include_path and not include_path.is_dir():
-        raise UserError(
-            f"--include-path {quote(str(include_path))} is no folder. Give the one that holds "
-            "your tasks' YAML files."
-        )
-    tasks = _Tasks(include_path=include_path, include_defaults=False)
-    if not set(names) <= set(tasks.all_subtasks):  # Listing the harness's own takes seconds.
-        tasks = _Tasks(include_path=include_path)
-    for name in (name for name in names if name not in tasks.all_tasks):
-        near = "".join(f" Did you mean {x}?" for x in get_close_matches(name, tasks.all_tasks, 1))
-        raise UserError(
-            f"the harness has no task {quote(name)}.{near} For your own, give --include-path."
-        )
-    return tasks
-
-
-def run_harness(
-    model: TrainedModel,
-    names: Sequence[str],
-    tasks: TaskManager,
-    limit: int | None = None,
-    shots: int | None = None,
-) -> dict[str, Any]:
-    back_end = HarnessModel(model)
-    os.environ["DISABLE_MULTIPROC"] = "1"  # Its bootstrap would fork, which JAX's threads forbid.
-    with redirect_stdout(sys.stderr):
-        found = simple_evaluate(
-            back_end,
-            tasks=list(names),
-            task_manager=tasks,
-            limit=limit,
-            num_fewshot=shots,
-            bootstrap_iters=_RESAMPLES,
-            log_samples=False,
-            torch_random_seed=None,
-        )
-    kept = {key: found[key] for key in ("results", "versions", "n-shot", "n-samples")}
-    return kept | {"mean_depth": back_end.mean_depth}

@@ -39,7 +39,7 @@ NEW_TOKENS = 12
 def their_outputs(name):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer, longest = transformers.AutoTokenizer.from_pretrained(name), 1024
-    ids = tokenizer.encode(TEXT * 8)[: min(longest, model.config.max_position_embeddings)]
+    ids = tokenizer.encode(TEXT * 32)[: min(longest, model.config.max_position_embeddings)]
     greedy = []
     for prompt in PROMPTS:
         given = tokenizer(prompt, return_tensors="pt")
@@ -57,7 +57,7 @@ def compare(run, name):
     model = sut.load(run)
     back_end = HarnessModel(model)
     ours = answers_of(back_end)
-    ids = back_end.tok_encode(TEXT * 8)[: len(theirs["ids"])]
+    ids = back_end.tok_encode(TEXT * 32)[: len(theirs["ids"])]
     greedy = model.generate(PROMPTS, max_new_tokens=NEW_TOKENS, temperature=0, beam=1)
     differences = {
         "logits": np.abs(logits_of(model, theirs["ids"]) - logits).max(),
