@@ -30,6 +30,8 @@ class Checkpoint:
 
     def __init__(self, name: str) -> None:
         self.name, self.folder = name, local_path(name)
+        if self.folder.is_file():
+            raise UserError(f"{quote(name)} is a file. Give the folder that has its {CONFIG}.")
         self._is_on_hub = not self.folder.is_dir()
         self._download([CONFIG, INDEX, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS])
 

@@ -155,6 +155,7 @@ def test_weights_that_do_not_fit_their_config(llama, refused_import, changes, na
 
 def test_missing_and_damaged_files(llama, refused_import):
     weights = llama / "model.safetensors"
+    assert "is a file. Give the folder" in refused_import(weights)
     save_file({"packed": np.zeros(4, np.int8)}, weights)
     assert "'packed' has the type I8" in refused_import(llama)
     weights.write_text("version https://git-lfs.github.com/spec/v1\n")
