@@ -260,7 +260,7 @@ def fold(arguments: Namespace) -> None:
     model = api.load(arguments.run, arguments.overrides)
     symbols = model.task.symbols
     config = folding.folded_config(model.config, symbols, arguments.blocks, arguments.rank)
-    weights = folding.fold(model.weights, config, symbols)
+    weights = folding.fold(model.weights, config, symbols, exact=arguments.rank is None)
     folder.write(config, model.task, weights, model.updates)
     loop, parameters = config.model, sum(x.size for x in weights.values())
     report = {"folder": folder.location, "blocks": loop.group, "steps": loop.steps}

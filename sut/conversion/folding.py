@@ -13,6 +13,7 @@ from sut.conversion.llama_weights import Arrays
 from sut.errors import UserError
 from sut.model import VocabSpec
 from sut.model.weights import Weights, abstract_model, roles_of, weights_of
+from sut.system.printable import warn
 from sut.system.progress import progress
 
 _IN_A_BLOCK = re.compile(r"(encoder|decoder)\.blocks\.(\d+)\.(.+)")
@@ -51,9 +52,9 @@ def folded_config(config: Config, symbols: VocabSpec, blocks: int, rank: int | N
     return load_config(config, {"model": loop})
 
 
-def fold(weights: Weights, config: Config, symbols: VocabSpec) -> Arrays:
+def fold(weights: Weights, config: Config, symbols: VocabSpec, exact: bool = False) -> Arrays:
     """The weights for a `folded_config`. Layer `l` becomes block `l mod N` at step `l div N`."""
-    shapes = weights_of(abstract_model(config.model, symbols))
+    shapes, averaged = weights_of(abstract_model(config.model, symbols)), []
     folded, by_step = {}, defaultdict[tuple[str, str], dict[int, np.ndarray]](dict)
     for name, weight in jax.device_get(weights).items():
         if match := _IN_A_BLOCK.fullmatch(name):
@@ -70,7 +71,14 @@ def fold(weights: Weights, config: Config, symbols: VocabSpec) -> Arrays:
                 folded[down], folded[up] = _low_rank(layers - mean, shapes[down].shape[-1])
             elif offset in shapes:
                 folded[offset] = layers - mean
+            elif config.model.adapter_rank and (layers != layers[0]).any():
+                averaged.append(f"{stack}.blocks.{path}")
             advance(1)
+    for name in averaged[:1]:
+        fault = f"state such as {name} differs by layer and takes no adapter"
+        if exact:
+            raise UserError(f"{fault}, so no fold is exact. Give --rank a number, to average it.")
+        warn(f"{fault}, so the steps share its mean")
     return folded
 
 

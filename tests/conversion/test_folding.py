@@ -87,6 +87,15 @@ def test_adapters_can_learn_where_nothing_is_left(folded):
     np.testing.assert_allclose(down.T @ down, np.eye(2), atol=1e-6)
 
 
+def test_balancing_biases_are_averaged_unless_the_fold_must_be_exact(command, refused, tmp_path):
+    model = seeded_model(
+        {"model": {"tied": False, "feed_forward.experts": 2}, "loss.balance": "bias"}
+    )
+    words = ("fold", exported(model, tmp_path / "run"), "--blocks", 1, "--out", tmp_path / "out")
+    assert "selection_bias" in refused(*words, "--rank", "full")
+    assert "share its mean" in command(*words, "--rank", 2).err
+
+
 def test_what_cannot_be_folded(imported, refused, tmp_path):
     def message(run, blocks, rank):
         return refused("fold", run, "--blocks", blocks, "--rank", rank, "--out", tmp_path / "out")
