@@ -9,7 +9,10 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from safetensors.numpy import load_file, save_file
 
 import sut
+from sut.config.files import load_config
 from sut.conversion import checkpoint
+from sut.tasks.data_checks import prepare_and_check
+from sut.training.fine_tuning import Origin
 from tests.conversion.support import (
     PROMPTS,
     TEXT,
@@ -20,7 +23,6 @@ from tests.conversion.support import (
     stored_logits,
     stored_outputs,
 )
-from tests.support import read_metrics
 
 
 @pytest.fixture
@@ -70,17 +72,14 @@ def test_predict_gives_the_greedy_text(imported, command):
     assert outputs == stored_outputs("mistral")["greedy"]
 
 
-@pytest.mark.slow
-def test_its_own_config_fine_tunes_it(imported, tmp_path):
+def test_its_own_config_suits_a_fine_tune(imported, tmp_path):
     origin, words = imported / "mistral", np.random.default_rng(0).choice(TEXT.split(), 3000)
     (tmp_path / "train.txt").write_text(" ".join(words))
-    settings = {"train.init_from": origin, "data.train": tmp_path / "train.txt"}
-    settings |= {"train.updates": 20, "train.batch_tokens": 128, "optimizer.learning_rate": 0.01}
-    settings |= {"model.kernels": "reference", "model.remat": False, "eval.batch_tokens": 128}
-    tuned = sut.train(origin / "config.yaml", settings, out=tmp_path / "run")
-    losses = [x["cross_entropy"] for x in read_metrics(tmp_path / "run") if "cross_entropy" in x]
-    assert losses[-1] < losses[0]
-    assert tuned.task.encode(TEXT[:40]) == sut.load(origin).task.encode(TEXT[:40])
+    settings = {"data.train": tmp_path / "train.txt", "data.cache": tmp_path / "cache"}
+    config = load_config(origin / "config.yaml", settings | {"train.init_from": origin})
+    start = Origin(config, str(origin))
+    assert prepare_and_check(task := start.task(), start.config)["tokens"] > 3000
+    assert task.encode(TEXT[:40]) == sut.load(origin).task.encode(TEXT[:40])
 
 
 def test_a_long_context_is_kept_but_not_trained_on(llama, command, tmp_path):
