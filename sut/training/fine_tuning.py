@@ -72,7 +72,8 @@ class Origin:
         weights, updates = self.folder.read_weights(shapes, self._trained.eval)
         when = f", at update {', '.join(map(str, updates))}" if updates else ""
         files = () if self._with_other_tokens else self.task().stored_files
-        stored = "".join(f" and {x}" for x in files if (self.folder.path / x).exists())
+        stored = ", ".join(x for x in files if (self.folder.path / x).exists())
+        stored = stored and f" and {stored}"
         loaded = (
             f"loaded {transfer.amount()} parameters{stored} from {self.name}{when}. "
             "The optimiser and the schedule start afresh"

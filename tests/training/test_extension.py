@@ -10,6 +10,7 @@ import sut
 from sut.config import OptimizerConfig
 from sut.config.files import load_config
 from sut.storage.run_folder import RunFolder
+from sut.training.assembly import claimed_trainer
 from sut.training.extension import warmup_delay
 from sut.training.optimizer import decay_start, share_of_peak
 from tests.support import TIMED, TINY, read_metrics
@@ -52,20 +53,22 @@ def test_an_extended_run_is_one_that_was_that_long_and_loses_nothing(
     tmp_path, finished_run, capsys
 ):
     def train(folder, updates):
-        settings = ["optimizer.schedule=wsd", "optimizer.decay_share=0.5", "train.validate_every=4"]
-        return sut.train(TINY, [*settings, f"train.updates={updates}"], out=folder)
+        settings = ["optimizer.schedule=wsd", "optimizer.decay_share=0.5", "train.validate_every=2"]
+        config = load_config(TINY, [*settings, "train.trackers=none", f"train.updates={updates}"])
+        with claimed_trainer(config, RunFolder(folder)) as trainer:
+            trainer.train()
 
     def outcome(folder):
         log = [{k: x for k, x in y.items() if k not in TIMED} for y in read_metrics(folder)]
-        weights = [sut.load(folder, [f"eval.checkpoint={x}"]).weights for x in ("best", "latest")]
-        return log, weights
+        model = sut.load(folder, ["eval.checkpoint=latest"])
+        return log, model.weights, RunFolder(folder).checkpoints.latest().best
 
     extended, whole = f"file://{tmp_path}/extended", tmp_path / "whole"
-    train(extended, 10)
+    train(extended, 4)
     short = outcome(tmp_path / "extended")
-    train(extended, 12)
-    assert "going back to update 5, from before" in capsys.readouterr().err
-    train(whole, 12)
+    train(extended, 5)
+    assert "going back to update 2, from before" in capsys.readouterr().err
+    train(whole, 5)
     jax.tree.map(np.testing.assert_array_equal, outcome(tmp_path / "extended"), outcome(whole))
-    jax.tree.map(np.testing.assert_array_equal, outcome(tmp_path / "extended/at-10"), short)
+    jax.tree.map(np.testing.assert_array_equal, outcome(tmp_path / "extended/at-4"), short)
     assert RunFolder(extended).checkpoints.updates() == RunFolder(whole).checkpoints.updates()

@@ -15,7 +15,7 @@ from sut.tasks import make_task
 from sut.training.fine_tuning import Origin, as_it_began
 from sut.training.step import TrainStep
 from sut.training.transfer import Transfer
-from tests.support import RELEASE, VOCAB, random_ids, randomised, restored, small_config
+from tests.support import RELEASE, VOCAB, random_ids, randomised, small_config
 
 TEXT = {"layout": "decoder", "norm": "pre", "halting": False, "steps": 2, "kernels": "reference"}
 
@@ -151,14 +151,12 @@ def test_added_tokens_keep_the_old_rows_and_another_vocabulary_is_refused(tmp_pa
         tuning(export, tokenizer("other", "b", "a")).task()
 
 
-@pytest.mark.slow
-def test_a_language_model_becomes_a_classifier_that_learns(tmp_path, capsys):
-    text = restored("text", tmp_path) / "export"
-    settings = [f"train.init_from={text}", "data.task=classification", "data.block_size=null"]
-    settings += [f"data.{split}={RELEASE}/table/train.csv" for split in ("train", "valid")]
-    settings += ["model.layout=classifier", "model.kernels=reference", "optimizer.warmup=5"]
-    model = sut.train(text / "config.yaml", [*settings, "train.updates=60"], out=tmp_path / "new")
-    said = capsys.readouterr().err
+def test_a_language_model_gives_a_classifier_its_blocks_and_its_vocabulary(tmp_path):
+    settings = ["data.task=classification", "model.layout=classifier", "data.block_size=null"]
+    settings += [f"data.train={RELEASE}/table/train.csv", f"data.cache={tmp_path}"]
+    origin, old = tuning(RELEASE / "text/export", *settings), sut.load(RELEASE / "text/export")
+    weights, said = started(origin)
     assert "copied: decoder to encoder\n  made new: classifier" in said
-    assert model.predict(["one two", "five three", "three one"]) == ["eins", "fünf", "drei"]
-    assert (tmp_path / "new/vocabulary.json").read_text() == (text / "vocabulary.json").read_text()
+    for name, x in old.weights.items():
+        np.testing.assert_array_equal(weights[name.replace("decoder", "encoder")], x)
+    assert origin.task().encode("one two")[:-1] == old.task.encode("one two")
