@@ -40,7 +40,7 @@ def write_arrays(paths: Sequence[Path], pieces: Iterable[str], work: Work) -> No
                 file.flush()
                 state[:] = state[0] + array.nbytes, zlib.crc32(array.data, state[1])
             done += 1
-            note.with_suffix(".new").write_text(json.dumps([done, written]))
+            note.with_suffix(".new").write_text(json.dumps([BATCH_CHARACTERS, done, written]))
             note.with_suffix(".new").replace(note)
     note.unlink(missing_ok=True)
 
@@ -69,8 +69,9 @@ def _worked(batches: Iterator[TextBatch], work: Work) -> Iterator[Sequence[np.nd
 def _progress(note: Path, paths: Sequence[Path]) -> tuple[int, list[list[int]]]:
     """The batches that are done, and each file's size and CRC after them, if it still has those."""
     with suppress(OSError, ValueError, TypeError):
-        done, written = json.loads(note.read_bytes())
-        if all(_start_of(path, x[0]) == x for path, x in zip(paths, written, strict=True)):
+        batch, done, written = json.loads(note.read_bytes())
+        files = zip(paths, written, strict=True)
+        if batch == BATCH_CHARACTERS and all(_start_of(path, x[0]) == x for path, x in files):
             return done, written
     return 0, [[0, 0] for _ in paths]
 

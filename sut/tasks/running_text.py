@@ -28,6 +28,7 @@ from sut.data.text_split import MAX_HELD_OUT, Excerpt, TextSplit, held_out_as_be
 from sut.data.vocabulary import Vocabulary, read_stored
 from sut.errors import LineError, UserError, quote
 from sut.model import VocabSpec
+from sut.system.files import is_remote
 from sut.system.printable import warn
 from sut.system.text import composed
 from sut.tasks.description import Description
@@ -75,7 +76,11 @@ class RunningTextTask(LanguageModelTask):
 
     @cached_property
     def symbols(self) -> VocabSpec:  # type: ignore[override]
-        return super().symbols._replace(packed=self._reading.packed)
+        # Packing changes nothing in a text without documents, and `sut info` should fetch no data.
+        paths = (self.config.train or "").split(",")
+        is_earlier = self._stored_reading and not self._stored_reading.by_document
+        is_far = any(map(is_remote, paths)) and not is_earlier
+        return super().symbols._replace(packed=is_far or self._reading.packed)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -83,8 +88,8 @@ class RunningTextTask(LanguageModelTask):
         return found.for_running_text()
 
     def prepare(self) -> dict[str, Any]:
+        # A missing file, or a fault in a held-out one, must show now and not after hours.
         self.read("train")
-        # A fault must show now, and not after hours of training.
         for split in self._given_splits:
             deque(self.read(split), maxlen=0)
         if self.valid_fraction and self._split.is_capped:
@@ -229,7 +234,8 @@ class RunningTextTask(LanguageModelTask):
             return before
         with suppress(UserError):  # `sut info` needs no data.
             packed = RunningText(self.files("train", ""), self.config.text_field).has_documents
-        is_imported = self._is_pretrained and not self.config.train
+        # A fine-tune that adds tokens has a vocabulary of its own, and so no stored reading.
+        is_imported = self._is_pretrained and bool(self._train.init_from or not self.config.train)
         knows_end = before.knows_end if before else is_imported
         return _Reading(packed=packed, knows_end=packed or knows_end)
 

@@ -120,3 +120,14 @@ def test_an_earlier_run_still_joins_its_documents(tmp_path):
     assert task.decode(task.examples("train").target.tokens.tolist()) == joined
     assert task.held_out("valid").inputs == [joined[n : n + 4] for n in range(0, len(joined), 4)]
     assert documents_of(inherit_task(run, settings)) == DOCUMENTS
+
+
+def test_a_remote_folder_gives_its_documents_and_its_tokenizer(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "copies"))
+    write_records(tmp_path / "far" / "a.jsonl", DOCUMENTS)
+    save(tmp_path / "hub", like_gpt())
+    task = make_task(
+        config(tmp_path, f"file://{tmp_path}/far", vocabulary=f"file://{tmp_path}/hub")
+    )
+    assert task.symbols.packed
+    assert documents_of(task) == DOCUMENTS
