@@ -40,7 +40,7 @@ def has_logged(run, update):
 def assert_resumes_to_the_same_ending(run, unbroken):
     with claimed_trainer(load_config(TINY), RunFolder(run)) as trainer:
         trainer.train()
-    shapes = trainer.step.state_shapes()._asdict()
+    shapes = trainer.step.state_shapes().stored()
 
     def ending(folder):
         checkpoints = Checkpoints(folder / "checkpoints")
