@@ -38,6 +38,7 @@ class LossConfig(SectionWithParts):
     mim_weight: NonNegativeFloat = option(0.01, "For the mutual-information loss.")
     switch_weight: NonNegativeFloat = option(0.0, "For the Switch Transformer's balance loss.")
     act_weight: NonNegativeFloat = option(0.001, "For the halting cost, such as expected depth.")
+    act_target: PositiveFloat | None = option(None, "Charge the squared distance from this cost.")
     act_warmup: NonNegativeInt = option(0, "Updates over which that weight grows.", le=MAX_INT32)
     hint_weight: NonNegativeFloat = option(0.0, "For the loss on logic's subformulas.")
     extra: Annotated[tuple[str, ...], Chooses("extra loss")] = option(())

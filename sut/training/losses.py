@@ -93,7 +93,11 @@ class Switch(Mim):
 
 
 class HaltingCost(ExtraLoss):
-    """ACT: for each stack, the mean over real tokens of the halting rule's cost."""
+    """ACT: for each stack, the mean over real tokens of the halting rule's cost.
+
+    A fixed price for a step tends to end with all tokens halting at once, or none. The distance
+    from `loss.act_target` pulls the mean back from either side.
+    """
 
     def sums(self, forward: ForwardPass) -> list[Mean]:
         def mean(stack: StackOutput) -> Mean:
@@ -104,7 +108,9 @@ class HaltingCost(ExtraLoss):
         return list(map(mean, forward.stacks.values()))
 
     def value(self, sums: list[Mean]) -> Scalar:
-        return sum((cost.value for cost in sums), jnp.zeros(()))
+        target = self.config.act_target
+        costs = (cost.value if target is None else (cost.value - target) ** 2 for cost in sums)
+        return sum(costs, jnp.zeros(()))
 
     def weight(self, update: Update) -> Scalar:
         warmed = jnp.minimum(1, (update + 1) / max(self.config.act_warmup, 1))

@@ -72,6 +72,16 @@ def test_padding_adds_nothing_to_the_halting_cost_whatever_a_rule_charges():
     assert total_loss(output, jnp.array([[0], [PADDING]]), LossConfig(), 0)[1]["act"] == 1.5
 
 
+def test_a_target_for_the_halting_cost_pulls_from_both_sides():
+    def act(cost):
+        stack = StackOutput(None, jnp.ones((1, 2), bool), None, None, {}, {}, cost)
+        output = ModelOutput(jnp.zeros((1, 1, 5)), {"encoder": stack})
+        return total_loss(output, jnp.array([[0]]), LossConfig(act_target=3), 0)[1]["act"]
+
+    found = [float(act(jnp.array([costs]))) for costs in ([1.0, 1], [1.0, 5], [5.0, 6])]
+    assert found == [4, 0, 6.25]
+
+
 def test_the_hint_loss_is_a_mean_over_the_bits_given():
     states = jnp.array([[[0.0, np.log(3) / HINT_GAIN, 9], [5, 5, 5]]])
     total, count = bit_cross_entropy(states, jnp.array([[[1, 0], [PADDING, PADDING]]]))
