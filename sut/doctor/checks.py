@@ -48,7 +48,8 @@ def _sublayer(
         real = jnp.arange(length)[None] < length - jnp.arange(batch)[:, None] % length
         layer = partial(layer, memory=layer.project_kv(other, kernels(real)))
     h, routing = block.residuals[name](layer, h, kernels(mask), jax.random.key(0))
-    return (keep_rows(mask, h), routing.usage), routing.chosen
+    chosen, _, usage = routing or (None, None, None)  # A user's sublayer may have no router.
+    return (keep_rows(mask, h), usage), chosen
 
 
 def _loop(config: ModelConfig) -> HaltingLoop:

@@ -17,7 +17,7 @@ from sut.errors import first_line
 from sut.kernels import Kernels
 from sut.kernels.reference import Reference
 from sut.model.block import States
-from sut.model.weights import Weights, weights_of, with_weights
+from sut.model.weights import Weights, parameters_of, weights_of, with_weights
 
 SHAPE = (6, 80)  # An even number of sequences, long enough for attention's largest kernels.
 LIVE_SHARES = (1, 0.5, 0)
@@ -112,14 +112,16 @@ def _both_passes(
     other: States,
     live: Mask,
 ) -> _Passes:
-    def run(weights: Weights, x: States, other: States) -> tuple[PyTree, Chosen]:
+    trained = {name: weights[name] for name in parameters_of(module)}
+
+    def run(trained: Weights, x: States, other: States) -> tuple[PyTree, Chosen]:
         x += jnp.where(live[..., None], 0, jnp.nan)
-        return check.run(with_weights(module, weights), kernels, x, other, live)
+        return check.run(with_weights(module, weights | trained), kernels, x, other, live)
 
     if not check.differentiable:
-        outputs, chosen = run(weights, x, other)
+        outputs, chosen = run(trained, x, other)
         return _Passes(outputs, None, chosen)
-    outputs, pull_back, chosen = jax.vjp(run, weights, x, other, has_aux=True)
+    outputs, pull_back, chosen = jax.vjp(run, trained, x, other, has_aux=True)
     cotangents = jax.tree.map(lambda y: jax.random.normal(jax.random.key(0), y.shape), outputs)
     return _Passes(outputs, pull_back(cotangents), chosen)
 
@@ -127,8 +129,9 @@ def _both_passes(
 def _drawn(shapes: Weights, rng: np.random.Generator) -> dict[str, np.ndarray]:
     weights = {}
     for name, x in shapes.items():
-        scale = x.shape[-2] ** -0.5 if name.endswith("kernel") else 0.3
+        scale = x.shape[-2] ** -0.5 if name.endswith(("kernel", "down", "up")) else 0.3
         weights[name] = name.endswith("scale") + scale * rng.standard_normal(x.shape, np.float32)
+        weights[name] = weights[name].astype(x.dtype)  # State may be of any type.
     for router in (n.removesuffix("out.kernel") for n in shapes if n.endswith("router.out.kernel")):
         # In the paper's router, a few constant hidden units keep tokens from the first expert.
         if router + "hidden.bias" in weights:

@@ -9,6 +9,7 @@ import pytest
 
 from sut import parts
 from sut.config import LossConfig
+from sut.doctor.comparing import examine
 from sut.kernels import select_kernels
 from sut.model import PADDING, VocabSpec
 from sut.model.cost import count_macs
@@ -68,6 +69,11 @@ def test_the_cpus_back_end_gives_the_gradients_of_the_reference():
     for name, gradient in expected.items():
         assert np.any(gradient), name
         np.testing.assert_allclose(found[name], gradient, atol=1e-4, err_msg=name)
+
+
+def test_the_doctor_takes_a_sublayer_with_no_router():
+    (finding,) = examine(own_config(), select_kernels("reference"), ["feed_forward"], (2, 4))
+    assert finding.problem is None
 
 
 def test_their_macs_are_xlas_own():
