@@ -33,7 +33,9 @@ class ExpertsConfig(SectionWithParts):
     top_k: PositiveInt = option(1, "`k`, the experts per token.", fine_tune=True)
     sample_last: bool = option(False, "In training, sample the last of the `k`.", fine_tune=True)
     router: Annotated[str, Chooses("router")] = option("mlp")
-    selection_bias: bool = option(False, "A bias for each expert. `loss.balance=bias` sets it.")
+    selection_bias: bool = option(
+        False, "A bias for each expert. `loss.balance=bias` sets it.", fine_tune=True
+    )
 
     @model_validator(mode="after")
     def _enough_experts(self) -> Self:
@@ -103,32 +105,41 @@ class AttentionConfig(ExpertsConfig):
 class FeedForwardConfig(ExpertsConfig):
     sublayer: Annotated[str, Chooses("feed-forward sublayer")] = option("standard")
     hidden: PositiveInt = option(256, "`F`, per expert.", le=2**24)
-    shared_experts: NonNegativeInt = option(0, "Further experts, which every token takes.", le=64)
+    shared_experts: NonNegativeInt = option(
+        0, "Further experts, which every token takes.", le=64, fine_tune=True
+    )
     activation: Annotated[str, Chooses("activation")] = option("gelu")
 
 
 class ModelConfig(SectionWithParts):
     layout: Literal["encoder-decoder", "classifier", "tagger", "decoder"] = option(
-        "encoder-decoder", "A classifier answers at its first token, a tagger at each."
+        "encoder-decoder",
+        "A classifier answers at its first token, a tagger at each.",
+        fine_tune=True,
     )
-    causal: bool = option(False, "Hide later tokens in the encoder too.")
+    causal: bool = option(False, "Hide later tokens in the encoder too.", fine_tune=True)
     width: PositiveInt = option(128, "`d`.", le=2**20)
     steps: PositiveInt = option(
-        6, "`L`, the maximum depth.", le=2**16, eval=Condition.TIED, fine_tune=Condition.TIED
+        6, "`L`, the maximum depth.", le=2**16, eval=Condition.TIED, fine_tune=True
     )
     log_steps: bool = option(
         False, "Take only `⌈log₂ n⌉` steps for `n` tokens.", eval=True, fine_tune=True
     )
-    prelude: NonNegativeInt = option(0, "Blocks before the loop.", le=2**10)
-    group: PositiveInt = option(1, "Blocks in each step.", le=2**10)
-    coda: NonNegativeInt = option(0, "Blocks after the loop.", le=2**10)
+    prelude: NonNegativeInt = option(0, "Blocks before the loop.", le=2**10, fine_tune=True)
+    group: PositiveInt = option(1, "Blocks in each step.", le=2**10, fine_tune=True)
+    coda: NonNegativeInt = option(0, "Blocks after the loop.", le=2**10, fine_tune=True)
     tied: bool = option(True, "Share weights between steps. Halting needs this.")
     adapter_rank: NonNegativeInt = option(
-        0, "Of each step's low-rank change to the tied weights.", le=2**20
+        0, "Of each step's low-rank change to the tied weights.", le=2**20, fine_tune=True
     )
-    halting: bool = option(True, "Let tokens stop early.", eval=Condition.WEIGHTLESS_RULE)
+    halting: bool = option(
+        True, "Let tokens stop early.", eval=Condition.WEIGHTLESS_RULE, fine_tune=True
+    )
     halting_rule: Annotated[str, Chooses("halting rule")] = option(
-        "stick-breaking", "Choosing one turns halting on.", eval=Condition.WEIGHTLESS_RULE
+        "stick-breaking",
+        "Choosing one turns halting on.",
+        eval=Condition.WEIGHTLESS_RULE,
+        fine_tune=True,
     )
     threshold: PositiveFloat = option(
         0.999,
@@ -141,21 +152,27 @@ class ModelConfig(SectionWithParts):
     norm: Literal["pre", "post", "sandwich"] = option("post", "A sandwich has one on each side.")
     norm_type: Annotated[str, Chooses("norm")] = option("layer")
     norm_epsilon: PositiveFloat = option(1e-5)
-    bias: bool = option(True, "Whether linear layers have biases. Attention's never do.")
-    tie_embeddings: bool = option(True, "Whether a decoder's output layer is the embedding.")
+    bias: bool = option(
+        True, "Whether linear layers have biases. Attention's never do.", fine_tune=True
+    )
+    tie_embeddings: bool = option(
+        True, "Whether a decoder's output layer is the embedding.", fine_tune=True
+    )
     scale_embeddings: bool = option(True, "Multiply the embeddings by `√d`.")
     dropout: Rate = option(
         0.0, "On embeddings, residuals, attention, activations and routers.", fine_tune=True
     )
     absolute_positions: bool = option(True, "Add sinusoids to the embeddings.")
-    segment_embedding: bool = option(False, "Logic: embed each token's side of the separator.")
+    segment_embedding: bool = option(
+        False, "Logic: embed each token's side of the separator.", fine_tune=True
+    )
     injection: Annotated[str, Chooses("injection")] = option(
         "none", "Feeds the input to every step."
     )
     step_embedding: Annotated[str, Chooses("step embedding")] = option("none")
     gate: Annotated[str, Chooses("gate")] = option("none", "Lets a token keep its state.")
     pair_encoder: Annotated[str, Chooses("pair encoder")] = option(
-        "joint", "How a classifier reads two inputs."
+        "joint", "How a classifier reads two inputs.", fine_tune=True
     )
     block: Annotated[str, Chooses("block")] = option("standard")
     attention: AttentionConfig = AttentionConfig()

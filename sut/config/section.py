@@ -14,7 +14,7 @@ Use = Literal["resume", "eval", "fine_tune"]  # The ways in which trained weight
 class Condition(StrEnum):
     """Some keys may change only if one of these holds. `sut.storage.changes` tests them."""
 
-    TIED = "if tied"
+    TIED = "if tied, without adapters"
     WEIGHTLESS_RULE = "to a rule without weights"
     RUNNING_TEXT = "if set before and after"
     NOT_EXPORTED = "unless exported"

@@ -26,7 +26,7 @@ def may_change(key: str, use: Use, trained: Config, new: Config, is_export: bool
         return False
     match permission(key, use):
         case Condition.TIED:
-            return trained.model.tied
+            return trained.model.tied and not trained.model.adapter_rank
         case Condition.WEIGHTLESS_RULE:
             return new.model.halting and not has_weights(new.model)
         case Condition.RUNNING_TEXT:

@@ -29,12 +29,6 @@ from sut.training.train_state import TrainState
 from sut.training.transfer import Transfer
 
 EARLY_SHARE = 0.01  # How much of a token's stick a new halting head gives to all the early steps.
-# These add weights or take some away, and leave the others their meaning.
-_FREE_KEYS = (
-    *("layout", "causal", "steps", "prelude", "group", "coda", "adapter_rank", "bias"),
-    *("halting", "halting_rule", "tie_embeddings", "segment_embedding", "pair_encoder"),
-    *("attention.selection_bias", "feed_forward.selection_bias", "feed_forward.shared_experts"),
-)
 _OPTIONAL_PARTS = ("injection", "step_embedding", "gate")  # Each may be added, but not replaced.
 
 
@@ -114,8 +108,7 @@ class Origin:
 
     def _refuse_other_keys(self) -> None:
         trained, config = self._trained, self.config
-        free = [f"model.{key}" for key in _FREE_KEYS]
-        free += [f"model.{x}" for x in _OPTIONAL_PARTS if getattr(trained.model, x) == "none"]
+        free = [f"model.{x}" for x in _OPTIONAL_PARTS if getattr(trained.model, x) == "none"]
         free += [f"data.{key}" for key in ("start_token", "end_token", "padded_vocabulary_size")]
         if self._names_vocabulary:
             free += [f"data.{key}" for key in TOKENIZER_KEYS]
