@@ -20,7 +20,8 @@ from sut.model.halting.rules import Halting, HaltingRule, StickBreaking
 from sut.model.norms import Norm
 from sut.model.pairs import PairEncoder
 from sut.model.parameters import linear, parameter
-from sut.model.router import LinearRouter, Router, TopKRouter, pick
+from sut.model.router import LinearRouter, Router, TopKRouter, Usage, pick
+from sut.model.state import variable
 from sut.model.step_inputs import Injection, StepEmbedding
 from sut.tasks.description import Description, Difficulty, Published, Verdict
 from sut.tasks.interface import HeldOut, Task
@@ -68,6 +69,7 @@ __all__ = [
     "Task",
     "TopKRouter",
     "Tracker",
+    "Usage",
     "UserError",
     "Verdict",
     "VocabSpec",
@@ -78,4 +80,5 @@ __all__ = [
     "pick",
     "register",
     "scalars",
+    "variable",
 ]
