@@ -90,6 +90,11 @@ class Tokenizer(NamedTuple):
         """Only these two files are fetched, since a model's folder also holds its weights."""
         if not _is_json(name) or Path(name).is_dir():
             name = f"{name.rstrip('/')}/{PretrainedVocabulary.FILE_NAME}"
+        if not exists(name):
+            raise UserError(
+                f"there is no {quote(name)}. Check data.vocabulary, or take a model's own "
+                "tokenizer with train.init_from."
+            )
         beside = f"{name.rpartition('/')[0]}/{SETTINGS_FILE}"
         settings = local_copy(beside) if exists(beside) else None
         config = self.config

@@ -89,7 +89,7 @@ def test_a_table_is_read_with_it(tmp_path):
         ({"padded_vocabulary_size": 10}, "less than the 264 tokens"),
         ({"vocabulary": "{}/tokenizer_config.json"}, "is no tokenizer"),
         ({"vocabulary": "{}/alone"}, "Set data.end_token"),
-        ({"vocabulary": "{}/.."}, "cannot read .*tokenizer.json"),
+        ({"vocabulary": "{}/.."}, "there is no .*tokenizer.json"),
         ({"vocabulary": None, "end_token": END}, "is for a tokenizer.json"),
         ({"block_size": None, "add_start_token": False}, "is for running text"),
     ],
