@@ -16,6 +16,7 @@ def sent_bytes(
     weights: Weights,
     tokens: dict[str, int],
     microbatches: int,
+    passes_twice: bool,
 ) -> dict[str, int]:
     """With ring collectives, even routing and nothing halted. `tokens` is each stack's batch."""
     sizes = partitioner.mesh.shape
@@ -31,9 +32,9 @@ def sent_bytes(
         _one_step(config, sizes["expert"], tokens[stack] // parts, attentions)
         for attentions, stack in enumerate(config.stacks, start=1)
     )
-    # The backward pass sends the rows again and then their gradients. With microbatches there is a
-    # first forward pass, and with remat one more.
-    passes = 2.5 + (microbatches > 1) + config.remat
+    # The backward pass sends the rows again and then their gradients. A loss on the whole batch
+    # needs a first forward pass over its microbatches, and remat one more.
+    passes = 2.5 + (microbatches > 1 and passes_twice) + config.remat
     return {
         "weights": round(gathered),
         "gradients": round(summed),

@@ -68,7 +68,12 @@ def plan(
     tokens = {"encoder": rows * source, "decoder": rows * target}
     if config.model.layout == "decoder":
         tokens["decoder"] += rows * (source - 1)
-    sent = sent_bytes(config.model, partitioner, state.weights, tokens, step.microbatches)
+    passes_twice = bool(
+        config.loss.balance == "mim" or config.loss.switch_weight or config.loss.act_target
+    )
+    sent = sent_bytes(
+        config.model, partitioner, state.weights, tokens, step.microbatches, passes_twice
+    )
     if gpus:
         lengths_in = {"encoder": source, "decoder": tokens["decoder"] // rows}
         depths = {name: np.ones((1, lengths_in[name]), int) for name in config.model.stacks}
