@@ -1,6 +1,6 @@
 """One block: self-attention, cross-attention in a decoder, then feed-forward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -98,7 +98,7 @@ class Block(ModelPart):
         self.setup(rngs)
 
     def forward(
-        self, h: States, sublayers: dict[str, Callable[[States], States]], live: Live, key: Key
+        self, h: States, sublayers: Mapping[str, Callable[[States], States]], live: Live, key: Key
     ) -> States:
         """Each of `sublayers` gives the new state, with its norms, dropout and residual sum."""
         for sublayer in sublayers.values():

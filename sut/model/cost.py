@@ -38,10 +38,10 @@ class _Parts(NamedTuple):
     halting: int
     norm: int
     positions: PositionScheme
+    adapters: Counter[str]
     gate: int
     injection: int
     pair_encoder: int
-    adapters: dict[str, int]
 
 
 def count_macs(config: ModelConfig, symbols: VocabSpec, depths: dict[str, Depths]) -> int:
@@ -93,7 +93,7 @@ def components(
     depths = {name: depth.reshape(len(depth), -1) for name, depth in depths.items()}
     zero: Any = 0
     steps = passes = queries = projections = scores = positions = tokens = injected = adapted = zero
-    ends = config.prelude + config.coda
+    ends, adapters = config.prelude + config.coda, parts.adapters
     for name, depth in depths.items():
         length = lengths[name]
         blocks = depth * config.group + (depth > 0) * ends
@@ -108,20 +108,14 @@ def components(
         projections += (blocks + early * config.group).sum()
         # After the first step, into `h` and into `s`, which are one in an untied model.
         injected += ((depth - (depth > 0)) * (1 + config.tied) + early).sum()
-        uses = {
-            "": depth.sum(),
-            "self_attention.kv": (depth + early).sum(),
-            "cross_attention": 0,
-            "cross_attention.kv": 0,
-        }
+        adapted += depth.sum() * adapters["token"] + (depth + early).sum() * adapters["kv"]
         if name == "decoder" and "encoder" in depths:
             queries += blocks.sum()
             scores += (blocks.sum(1) * 2 * lengths["encoder"]).sum()
             readings = 1 if config.tied and not config.adapter_rank else config.steps
             projections += lengths["encoder"].sum() * (ends + config.group * readings)
-            uses["cross_attention"] = depth.sum()
-            uses["cross_attention.kv"] = lengths["encoder"].sum() * readings
-        adapted += config.group * sum(uses[x] * macs for x, macs in parts.adapters.items())
+            adapted += depth.sum() * adapters["cross_token"]
+            adapted += lengths["encoder"].sum() * readings * adapters["cross_kv"]
     pairs = zero
     if "decoder" in depths:
         outputs = (depths["decoder"] > 0).sum(dtype=lengths["decoder"].dtype) * symbols.size
@@ -133,7 +127,7 @@ def components(
     norms = (queries + passes) * (1 + (config.norm == "sandwich"))
     norms += (config.norm != "post") * (tokens + passes)
     optional = {
-        "adapters": (adapted, 1 if config.adapter_rank else 0),
+        "adapters": (adapted, config.group if config.adapter_rank else 0),
         "blocks": (passes, parts.block),
         "norms": (norms, parts.norm),
         "gates": (passes, parts.gate),
@@ -178,13 +172,13 @@ def _parts(config: ModelConfig, _generation: int) -> _Parts:
         matrix_macs(loop.head) + loop.rule.macs(),
         block.residuals["feed_forward"].norm.macs(),
         attention.positions,
+        _adapter_macs(config) if config.adapter_rank else Counter(),
         *(part.macs() if part else 0 for part in (block.gate, injection, pair_encoder)),
-        _adapter_macs(config) if config.adapter_rank else {},
     )
 
 
-def _adapter_macs(config: ModelConfig) -> dict[str, int]:
-    """For one token in one block, by which tokens pass them."""
+def _adapter_macs(config: ModelConfig) -> Counter[str]:
+    """For one token in one block. Keys and values, and cross-attention, take other tokens."""
 
     def build() -> nnx.Dict:
         block = config.part("block")(config, cross=True, rngs=nnx.Rngs(0))
@@ -192,12 +186,11 @@ def _adapter_macs(config: ModelConfig) -> dict[str, int]:
 
     macs: Counter[str] = Counter()
     for name, adapter in nnx.eval_shape(build).items():
-        sublayer, layer, *_ = *name.split("."), ""
-        top_k = (config.attention if "attention" in sublayer else config.feed_forward).top_k
-        if "attention" in sublayer and layer in ("key", "value"):
-            macs[f"{sublayer}.kv"] += adapter.macs(top_k)
-        else:
-            macs[sublayer if sublayer == "cross_attention" else ""] += adapter.macs(top_k)
+        sublayer, _, rest = name.partition(".")
+        is_attention = sublayer.endswith("_attention")
+        use = "kv" if is_attention and rest.startswith(("key.", "value.")) else "token"
+        top_k = (config.attention if is_attention else config.feed_forward).top_k
+        macs[f"cross_{use}" if sublayer == "cross_attention" else use] += adapter.macs(top_k)
     return macs
 
 

@@ -46,7 +46,9 @@ def remove_biases(module: nnx.Module) -> None:
     """From each linear layer but a gate's, whose bias is what keeps it closed at first."""
     for path, layer in nnx.iter_graph(module):
         if isinstance(layer, nnx.Linear | ExpertLinear) and "gate" not in path:
-            layer.bias, layer.use_bias = nnx.data(None), False
+            layer.bias = nnx.data(None)
+            if isinstance(layer, nnx.Linear):
+                layer.use_bias = False
 
 
 def dense(

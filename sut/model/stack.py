@@ -1,6 +1,6 @@
 """An encoder or a decoder: a prelude, a tied group of blocks in the halting loop, and a coda."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class Context(NamedTuple):
     kernels: Kernels
     threshold: Float[Array, ""] | float
     limits: Int[Array, "*#tokens"] | int  # The maximum depth of each token.
-    source_kv: dict[str, SourceKV]  # For cross-attention, by block.
+    source_kv: Mapping[str, SourceKV]  # For cross-attention, by block.
     key: Key = None
     unrolling: Unrolling | None = None
     documents: Int[Array, "batch length"] | None = None

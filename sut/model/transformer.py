@@ -126,7 +126,7 @@ class Transformer(nnx.Module):
             previous, mask = whole[:, :-1], whole[:, 1:] != PADDING
         positions = None
         if packed:
-            is_first = previous == self.symbols.end
+            is_first = jnp.equal(previous, jnp.asarray(self.symbols.end))
             previous = jnp.where(is_first, self.symbols.start, previous)
             options["documents"], positions = is_first.cumsum(1), _positions_since(is_first)
         y = self.embed(previous, target_key, positions=positions)

@@ -63,6 +63,7 @@ def test_the_options_follow_their_equations(kernels):
 
 def test_without_biases_only_a_gate_keeps_its_own():
     config = small_config(layout="classifier", norm_type="rms", bias=False, gate="copy-gate")
+    assert jax.eval_shape(lambda x: x(np.ones((1, 2), int)), abstract_model(config, SYMBOLS))
     names = [name for name in weights_of(abstract_model(config, SYMBOLS)) if "bias" in name]
     assert names == [f"encoder.blocks.0.gate.{layer}.bias" for layer in ("down", "up")]
 

@@ -28,7 +28,7 @@ class _Inputs(NamedTuple):
     entries: Any
     newest_keys: Any
     newest_values: Any
-    documents: Any
+    documents: Any = None
 
 
 def fits(queries: Queries, attended: Attended, options: AttentionOptions) -> bool:
@@ -52,8 +52,7 @@ def attend(
     inputs = _Inputs(
         *(live, jnp.asarray(start, jnp.int32), seeds, wide(queries), keys, values, mask),
         *(wide(relative), wide(directions), entries, *wide(newest or (None, None))),
-        None if documents is None else jnp.asarray(documents, jnp.int32),
-    )
+    )._replace(documents=None if documents is None else jnp.asarray(documents, jnp.int32))
     as_words = (
         np.uint32(threshold(dropout)).view(np.int32),
         np.float32(1 / (1 - dropout)).view(np.int32),
