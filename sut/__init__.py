@@ -4,4 +4,4 @@ from sut.api import load, train
 from sut.errors import ResourceError, UserError
 
 __all__ = ["ResourceError", "UserError", "load", "train"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
