@@ -83,7 +83,7 @@ def file_digests(config: DataConfig, paths: Sequence[Path]) -> list[str]:
         for parent, files in groupby(paths, lambda path: path.parent):
             name = hashlib.sha256(bytes(parent)).hexdigest()[:16]
             found += remembered_digests(
-                list(files), cache_root(config) / "digests" / f"{name}.json"
+                list(files), cache_root(config) / ".digests" / f"{name}.json"
             )
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}. Check it.") from error

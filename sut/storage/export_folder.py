@@ -14,9 +14,8 @@ from sut.errors import UserError
 from sut.model.weights import Weights
 from sut.storage.data_files import identify_files, without_paths
 from sut.storage.folder import WEIGHTS_FILE, ModelFolder
-from sut.storage.markers import EXPORT_MARKER
 from sut.storage.migrations.block_names import from_format_1
-from sut.system.files import drafting
+from sut.system.files import EXPORT_MARKER, drafting
 from sut.system.remote import local_copy
 from sut.tasks import Task
 

@@ -14,9 +14,9 @@ from sut.errors import UserError
 from sut.kernels import PLAIN_XLA
 from sut.model.weights import Weights
 from sut.storage.changes import forbidden_changes, may_change
-from sut.storage.markers import EXPORT_MARKER, not_a_model
+from sut.storage.markers import not_a_model
 from sut.storage.migrations import FORMAT_VERSION
-from sut.system.files import Location, is_remote, local_path, replace_file
+from sut.system.files import EXPORT_MARKER, Location, is_remote, local_path, replace_file
 from sut.system.remote import Mirror
 from sut.system.text import read_text
 

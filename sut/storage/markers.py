@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from sut.defaults import SHIPPED_MODELS
 from sut.errors import UserError, quote
-from sut.system.files import Location, is_remote, local_path
+from sut.system.files import EXPORT_MARKER, RUN_MARKER, Location, is_remote, local_path
 from sut.system.remote import exists
 
-RUN_MARKER, EXPORT_MARKER = "run.json", "export.json"
 SHIPPED = {name: Path(__file__).parents[1] / "pretrained" / name for name in SHIPPED_MODELS}
 
 

@@ -2,8 +2,8 @@
 
 from sut.storage.export_folder import ExportFolder
 from sut.storage.folder import ModelFolder
-from sut.storage.markers import EXPORT_MARKER, SHIPPED, find_marker
-from sut.system.files import Location
+from sut.storage.markers import SHIPPED, find_marker
+from sut.system.files import EXPORT_MARKER, Location
 
 __all__ = ["SHIPPED", "open_folder"]
 

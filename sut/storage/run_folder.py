@@ -15,8 +15,7 @@ from sut.model.weights import Weights
 from sut.parallel import hosts
 from sut.storage.checkpoints import Checkpoints, MissingCheckpointError
 from sut.storage.folder import ModelFolder
-from sut.storage.markers import RUN_MARKER
-from sut.system.files import Location, replace_file
+from sut.system.files import RUN_MARKER, Location, replace_file
 from sut.system.locks import locked
 
 _MAX_LOOKS = 20

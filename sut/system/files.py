@@ -11,6 +11,7 @@ from pathlib import Path
 from sut.errors import UserError, quote
 
 Location = str | os.PathLike[str]
+RUN_MARKER, EXPORT_MARKER = "run.json", "export.json"
 
 
 def is_remote(name: Location) -> bool:

@@ -6,7 +6,8 @@ from contextlib import ExitStack, closing, contextmanager
 
 from sut.config import Config
 from sut.data.batching import TrainingBatches
-from sut.errors import UserError
+from sut.data.shards import folder_and_pattern
+from sut.errors import UserError, quote
 from sut.inference.likelihood import Scorer
 from sut.inference.trained import TrainedModel
 from sut.model.weights import abstract_model
@@ -38,6 +39,7 @@ def claimed_trainer(
     hosts.require_joined()
     with hosts.all_or_none():
         partitioner = Partitioner(config)
+        _refuse_a_folder_of_data(config, run)
     with ExitStack() as held:
         with hosts.leader_first():
             if hosts.is_leader():
@@ -46,6 +48,17 @@ def claimed_trainer(
                 run.download()
             trainer = held.enter_context(closing(_assemble(config, run, partitioner, callbacks)))
         yield trainer
+
+
+def _refuse_a_folder_of_data(config: Config, run: RunFolder) -> None:
+    """A run is told from data by its folder, so it needs one of its own."""
+    data = config.data
+    for name in filter(None, [*(data.train or "").split(","), data.valid, data.test]):
+        if (search := folder_and_pattern(name)) and search[0].resolve() == run.path.resolve():
+            raise UserError(
+                f"--out {run.location} is where {quote(name)} looks for data, and the run's files "
+                "would be taken for some. Choose another --out, such as a folder inside it."
+            )
 
 
 def _assemble(

@@ -73,6 +73,23 @@ def test_a_held_out_file_in_the_training_folder_is_not_trained_on(tmp_path, corp
         make_task(config(tmp_path, corpus, valid=corpus)).prepare()
 
 
+@pytest.mark.parametrize(("pattern", "cache"), [("", "cache"), ("**/*", "")])
+def test_runs_and_caches_in_the_training_folder_are_no_data(tmp_path, monkeypatch, pattern, cache):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    write_records(tmp_path / "sut" / "remote" / "a.jsonl", ["a copy"])
+    write_records(tmp_path / "mine" / "run.json", DOCUMENTS)
+    settings = config(tmp_path, tmp_path / pattern, cache=tmp_path / cache)
+    stored(settings, tmp_path / "run")
+    assert make_task(settings).read("train").files == [tmp_path / "mine" / "run.json"]
+
+
+def test_a_run_cannot_share_its_folder_with_the_shards(corpus, refused):
+    for name in (corpus, corpus / "*.jsonl*"):
+        assert "looks for data" in refused(
+            "train", "lm-small", f"data.train={name}", "--out", corpus
+        )
+
+
 def test_a_single_plain_file_has_no_end_token(tmp_path, corpus):
     task = make_task(config(tmp_path, corpus / "c.txt"))
     assert not (task.symbols.packed or task.answer_tokens()[END])
