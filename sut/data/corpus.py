@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 from jaxtyping import Bool
 
-from sut.data.shards import shards
+from sut.data.shards import refuse_strays, shards
 from sut.errors import LineError, UserError, quote
 from sut.system.files import is_remote
 from sut.system.remote import exists, local_copy
@@ -177,6 +177,8 @@ def _files_named(name: str, held_out: Sequence[str]) -> list[Path]:
             f"every file of {quote(name)} is also in data.valid or data.test. Give those other "
             "files, or set data.valid_fraction in their place."
         )
+    if is_remote(name) or Path(name).is_dir():
+        refuse_strays(name, kept)
     return kept
 
 

@@ -2,15 +2,18 @@
 
 import glob
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from sut.data.table_files import has_records
+from sut.errors import UserError
 from sut.system.files import EXPORT_MARKER, RUN_MARKER
 from sut.system.user_cache import user_cache
 
-_ABOUT_THE_DATA = ("readme", "license", "licence")
+# Spark leaves a `_SUCCESS` beside its shards, and the Hub a `README.md`.
+_NOTES = re.compile(r"(readme|licen[cs]e)(\.(md|rst|txt))?|dataset_infos?\.json|_[^.]*", re.I)
 _PREPARED = re.compile(r"[a-z]+-[0-9a-f]{16}")  # As `cache_folder` names its folders.
 
 
@@ -23,7 +26,7 @@ def shards(name: str) -> list[Path] | None:
     is_ours = cache(lambda place: _is_ours(folder / place))
     paths = (x for x in map(Path, sorted(set(names))) if not any(map(is_ours, x.parents[:-1])))
     files = [x for path in paths if not ((x := folder / path).is_dir() or _is_our_lock(x))]
-    return _without_notes(files)
+    return [path for path in files if not _NOTES.fullmatch(path.name)] or files
 
 
 def folder_and_pattern(name: str) -> tuple[Path, str] | None:
@@ -37,6 +40,17 @@ def folder_and_pattern(name: str) -> tuple[Path, str] | None:
     folder = next((parent for parent in path.parents if parent.is_dir()), Path())
     pattern = str(path.relative_to(folder))
     return (folder, pattern) if glob.escape(pattern) != pattern else None
+
+
+def refuse_strays(folder: str, files: Sequence[Path]) -> None:
+    """A script, an index or a backup beside the shards would be read as text."""
+    known = [x for x in files if has_records(x) or x.name.lower().endswith((".txt", ".txt.gz"))]
+    if known and (others := set(files).difference(known)):
+        raise UserError(
+            f"{min(others)} is of another kind than {known[0].name}, and may be no data. Move it "
+            f"out of {folder}, or give a glob for the files to read, such as "
+            f"'{folder}/**/*{known[0].suffix}' or, for all, '{folder}/**/*'."
+        )
 
 
 def _is_ours(folder: Path) -> bool:
@@ -58,14 +72,3 @@ def _is_marker(path: Path) -> bool:
 
 def _is_our_lock(path: Path) -> bool:
     return path.suffix == ".lock" and bool(_PREPARED.fullmatch(path.stem))
-
-
-def _without_notes(files: list[Path]) -> list[Path]:
-    """Spark leaves a `_SUCCESS` beside its shards, and the Hub a `README.md`."""
-    if not any(map(has_records, files)):
-        return files
-    return [
-        path
-        for path in files
-        if has_records(path) or not path.name.lower().startswith(("_", *_ABOUT_THE_DATA))
-    ]

@@ -10,6 +10,7 @@ import pytest
 
 import sut
 from sut.config.files import load_config
+from sut.data.corpus import find_files
 from sut.data.vocabulary import END
 from sut.storage.stored_task import inherit_task
 from sut.tasks import make_task
@@ -81,6 +82,16 @@ def test_runs_and_caches_in_the_training_folder_are_no_data(tmp_path, monkeypatc
     settings = config(tmp_path, tmp_path / pattern, cache=tmp_path / cache)
     stored(settings, tmp_path / "run")
     assert make_task(settings).read("train").files == [tmp_path / "mine" / "run.json"]
+
+
+def test_notes_beside_plain_shards_are_left_out_and_other_strays_refused(tmp_path):
+    for name in ("README.md", "LICENSE.txt", "dataset_info.json", "license plates.txt"):
+        (tmp_path / name).write_text("one two")
+    assert find_files("train", str(tmp_path)) == [tmp_path / "license plates.txt"]
+    (tmp_path / "download.sh").write_text("one two")
+    with pytest.raises(sut.UserError, match=r"download\.sh is of another kind"):
+        find_files("train", str(tmp_path))
+    assert len(find_files("train", f"{tmp_path}/**/*")) == 2
 
 
 def test_a_run_cannot_share_its_folder_with_the_shards(corpus, refused):
