@@ -252,6 +252,8 @@ class RunningTextTask(LanguageModelTask):
 
     @cached_property
     def _valid(self) -> Excerpt:
+        if not self.config.train:
+            raise UserError("there is no text to score. Give a file of it, as data.valid=FILE.")
         before = self.provenance.notes.held_out_text
         require_known_split(self.provenance, str(self._whole.text.files[0]))
         if not before or before.is_inherited:

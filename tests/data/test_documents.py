@@ -159,3 +159,10 @@ def test_a_remote_folder_gives_its_documents_and_its_tokenizer(tmp_path, monkeyp
     )
     assert task.symbols.packed
     assert documents_of(task) == DOCUMENTS
+
+
+def test_a_model_without_data_asks_for_text_to_score(tmp_path):
+    vocabulary = save(tmp_path / "hub", like_gpt())
+    imported = make_task(config(tmp_path, None, vocabulary=vocabulary, valid_fraction=0.02))
+    with pytest.raises(sut.UserError, match=r"data\.valid=FILE"):
+        imported.held_out("valid")
