@@ -16,6 +16,7 @@ from sut.errors import LineError, UserError
 MAX_LINE_BYTES = 2**20
 _CHUNK = 2**16  # Characters.
 _ENCODING = "utf-8-sig"
+_PACKED = (".zst", ".zstd", ".bz2", ".xz", ".zip", ".tar", ".tgz")
 _NOT_UTF8 = "this is not UTF-8 text. Save it as UTF-8."
 
 
@@ -114,6 +115,8 @@ def stream_lines(stream: BufferedIOBase) -> Iterator[tuple[int, list[str]]]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    if path.suffix.lower() in _PACKED:
+        raise UserError(f"cannot read {path}: of packed files, only .gz is read. Unpack it.")
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             yield file

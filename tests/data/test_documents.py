@@ -166,3 +166,9 @@ def test_a_model_without_data_asks_for_text_to_score(tmp_path):
     imported = make_task(config(tmp_path, None, vocabulary=vocabulary, valid_fraction=0.02))
     with pytest.raises(sut.UserError, match=r"data\.valid=FILE"):
         imported.held_out("valid")
+
+
+def test_a_shard_in_another_compression_is_named_as_one(tmp_path):
+    (path := tmp_path / "a.jsonl.zst").write_bytes(b"\x28\xb5\x2f\xfd")
+    with pytest.raises(sut.UserError, match="Unpack it"):
+        make_task(config(tmp_path, path, valid=path)).prepare()
