@@ -22,7 +22,7 @@ from sut.training import extension, resumption
 from sut.training.callbacks import Callback
 from sut.training.capacity import require_memory
 from sut.training.display import Display
-from sut.training.fine_tuning import Origin, as_it_began
+from sut.training.fine_tuning import Origin, as_it_began, with_selection_biases_of
 from sut.training.independence import check_independence
 from sut.training.loop import Trainer
 from sut.training.prefetcher import Prefetcher
@@ -69,6 +69,7 @@ def _assemble(
     saved, origin, notes, delay = run.checkpoints.latest(), None, [], 0.0
     if saved:
         config = as_it_began(run, config) if config.train.init_from else config
+        config = with_selection_biases_of(run.trained_config(), config)
         resumption.check_same_run(run, config)
     else:
         resumption.check_nothing_was_saved(run)

@@ -43,7 +43,7 @@ class Origin:
     def __init__(self, config: Config, name: str) -> None:
         self.name, self.folder = name, open_folder(name)
         self._trained = trained = self.folder.trained_config()
-        self.config = _with_tokenizer_of(trained, config)
+        self.config = with_selection_biases_of(trained, _with_tokenizer_of(trained, config))
         vocabulary = "vocabulary" in config.data.model_fields_set and config.data.vocabulary
         # An export keeps only the name of its vocabulary's file, so that may be nowhere.
         is_named = vocabulary and (vocabulary != trained.data.vocabulary or exists(vocabulary))
@@ -171,6 +171,16 @@ def as_it_began(run: ModelFolder, config: Config) -> Config:
     if began.model.halting_bias != _late_halting(began.model):
         return config
     return _changed(config, "model", halting_bias=began.model.halting_bias)
+
+
+def with_selection_biases_of(trained: Config, config: Config) -> Config:
+    """Routers have learnt with their biases, so these stay when `loss.balance` changes."""
+    for name in ("attention", "feed_forward"):
+        old, new = getattr(trained.model, name), getattr(config.model, name)
+        if old.selection_bias and "selection_bias" not in new.model_fields_set:
+            kept = new.model_copy(update={"selection_bias": True})
+            config = _changed(config, "model", **{name: kept})
+    return config
 
 
 def _with_tokenizer_of(trained: Config, config: Config) -> Config:

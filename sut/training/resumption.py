@@ -22,7 +22,10 @@ from sut.training.train_state import TrainState
 
 def check_same_run(run: RunFolder, config: Config) -> None:
     """Refuses another model or task. The data may move, since its fingerprint is checked later."""
-    for key, (old, new) in forbidden_changes("resume", run.trained_config(), config).items():
+    trained = run.trained_config()
+    for key, (old, new) in forbidden_changes("resume", trained, config).items():
+        if key.endswith(".selection_bias") and config.loss.balance == "bias":
+            key, old, new = "loss.balance", trained.loss.balance, "bias"
         raise UserError(
             f"{run.location} holds a different run: its {key} is {old}, not {new}. "
             "Choose another --out, or resume with "

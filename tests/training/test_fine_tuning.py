@@ -11,8 +11,10 @@ import sut
 from sut.config.files import load_config
 from sut.model.weights import abstract_model, weights_of, with_weights
 from sut.storage.export_folder import ExportFolder
+from sut.storage.run_folder import RunFolder
 from sut.tasks import make_task
 from sut.training.fine_tuning import Origin, as_it_began
+from sut.training.resumption import check_same_run
 from sut.training.step import TrainStep
 from sut.training.transfer import Transfer
 from tests.support import RELEASE, VOCAB, random_ids, randomised, small_config
@@ -90,6 +92,19 @@ def test_a_likely_mistake_is_refused(setting):
     key = setting.partition("=")[0]
     with pytest.raises(sut.UserError, match=rf"does not fit: its {key} is .*Set {key}="):
         tuning(RELEASE / "text/export", setting)
+
+
+def test_selection_biases_outlast_their_balancing_and_a_resume_cannot_add_them(tmp_path):
+    def config(*settings):
+        return load_config("text-small", settings)
+
+    (run := RunFolder(tmp_path)).write_config(config("loss.balance=bias"))
+    assert Origin(config(), str(tmp_path)).config.model == run.trained_config().model
+    dropped = Origin(config("model.feed_forward.selection_bias=false"), str(tmp_path))
+    assert not dropped.config.model.feed_forward.selection_bias
+    run.write_config(config())
+    with pytest.raises(sut.UserError, match=r"its loss\.balance is mim, not bias"):
+        check_same_run(run, config("loss.balance=bias"))
 
 
 def test_a_lower_rank_is_refused_and_a_higher_one_keeps_the_old():
