@@ -43,7 +43,8 @@ class Prefetcher:
         shapes = tuple(side.shape for side in batch)
         if shapes not in self._programs:
             self.wait()
-            self.announce(f"compiling for batches of {shapes[0][0]} × {shapes[0][1]} tokens")
+            rows, length = max(shapes)  # A language model's source is only its start token.
+            self.announce(f"compiling for batches of {rows} × {length} tokens")
             with self.speed.paused():
                 build = partial(self.step.compile, shapes)
                 self._programs[shapes] = compiled(build, self.step.partitioner.kernels_name)
