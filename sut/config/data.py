@@ -1,6 +1,5 @@
 """The `data` keys."""
 
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -17,7 +16,7 @@ from sut.config.section import (
     AbsolutePath,
     Condition,
     DataPath,
-    absolute_path,
+    absolute_link,
     absolute_path_or_url,
     option,
 )
@@ -41,7 +40,7 @@ def _vocabulary_path(name: str) -> str:
     """In Hugging Face's cache, a tokenizer.json is a link to a file with no name or neighbours."""
     if is_remote(name) or not name.lower().endswith(".json"):
         return absolute_path_or_url(name)
-    return str(Path(absolute_path(str(Path(name).parent)), Path(name).name))
+    return absolute_link(name)
 
 
 def _separator(text: str) -> str:

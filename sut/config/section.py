@@ -2,6 +2,7 @@
 
 import os
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -50,8 +51,18 @@ def absolute_path(path: str) -> str:
     return os.path.realpath(os.path.expanduser(path))  # noqa: PTH111
 
 
+def absolute_link(path: str) -> str:
+    """As `absolute_path`, but its last part stays, even if that is a link."""
+    return str(Path(absolute_path(str(Path(path).parent)), Path(path).name))
+
+
 def absolute_path_or_url(name: str) -> str:
-    return name if is_remote(name) else absolute_path(name)
+    """A suffix says how a file is read, and Hugging Face's cache links to files that have none."""
+    if is_remote(name):
+        return name
+    real = Path(absolute_path(name))
+    loses_suffix = Path(name).suffix and not real.suffix and not os.path.isdir(real)  # noqa: PTH112
+    return absolute_link(name) if loses_suffix else str(real)
 
 
 AbsolutePath = Annotated[str, AfterValidator(absolute_path)]

@@ -101,6 +101,12 @@ def test_a_run_cannot_share_its_folder_with_the_shards(corpus, refused):
         )
 
 
+def test_a_link_to_a_file_without_a_suffix_is_read_as_its_own_name_says(tmp_path):
+    (link := tmp_path / "shard.jsonl").symlink_to(write_records(tmp_path / "blob", DOCUMENTS))
+    task = make_task(config(tmp_path, link, valid=link))
+    assert documents_of(task) == task.held_out_blocks("valid").documents == DOCUMENTS
+
+
 def test_a_single_plain_file_has_no_end_token(tmp_path, corpus):
     task = make_task(config(tmp_path, corpus / "c.txt"))
     assert not (task.symbols.packed or task.answer_tokens()[END])
