@@ -109,8 +109,10 @@ def test_commands_parse_and_their_configs_load():
         if "[" in command or "://" in command:  # A synopsis, or a bucket.
             continue
         arguments = parse(shlex.split(command))
-        if getattr(arguments, "config", None) and not arguments.plugin:
-            load_config(arguments.config, arguments.overrides)
+        config = getattr(arguments, "config", None)
+        if config and not arguments.plugin:
+            is_stored = str(config).endswith("/config.yaml")  # An earlier command wrote it.
+            load_config("lm-small" if is_stored else config, arguments.overrides)
 
 
 def test_config_keys_are_in_the_reference():
