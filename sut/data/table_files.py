@@ -7,7 +7,7 @@ separator is instead the one with which its strict parser finds a table.
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +23,8 @@ SEPARATORS = ("\t", ",", ";", "|")
 SAMPLED_ROWS = 1000
 SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can escape one, but UTF-8 cannot hold it.
 _PARQUET_ROWS = 64  # Fetched at once. Each may be a book.
+# What is fetched for a column of each type. Any other is fetched as text.
+_PARQUET_CELLS = {"blob": "#{}", **dict.fromkeys(("list", "array", "struct", "map"), "[]")}
 _MAX_COLUMNS, _SPARE_COLUMNS = 4096, 8
 _OFFLINE: Any = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 # DuckDB would end a row at a carriage return, so this noncharacter stands in for one.
@@ -233,9 +235,15 @@ def _parquet_records(path: Path) -> Iterator[Record]:
         # Or each thread would hold a whole group of rows in memory, which can be gigabytes.
         database.execute("SET threads = 1; SET disable_parquet_prefetching = true")
         table = database.read_parquet(str(link))
-        nested = ("list", "array", "struct", "map")
-        is_flat = [kind.id not in nested for kind in table.types]
-        cells = (f"#{n}::VARCHAR" if flat else "[]" for n, flat in enumerate(is_flat, start=1))
+        kinds = enumerate(table.types, start=1)
+        cells = (_PARQUET_CELLS.get(kind.id, "#{}::VARCHAR").format(n) for n, kind in kinds)
         result = database.execute(f"SELECT {', '.join(cells)} FROM read_parquet(?)", [str(link)])
         for number, values in enumerate(_fetched(result, _PARQUET_ROWS), start=1):
-            yield number, dict(zip(table.columns, values, strict=True))
+            yield number, dict(zip(table.columns, map(_decoded, values), strict=True))
+
+
+def _decoded(value: object) -> object:
+    """Some writers of Parquet type text as binary. Other bytes stay, and are refused if read."""
+    with suppress(UnicodeDecodeError):
+        return value.decode() if isinstance(value, bytes) else value
+    return value

@@ -121,6 +121,14 @@ def test_parquet_is_read_by_its_names(tmp_path):
         list(Table(path, Layout(inputs=["text"], target="tags")))
 
 
+def test_parquet_may_type_its_text_as_binary(tmp_path):
+    path, cells = tmp_path / "a.parquet", "encode('café') AS text, 'a' AS label, unhex('ff') AS jpg"
+    duckdb.sql(f"SELECT {cells}").write_parquet(str(path))
+    assert list(Table(path, Layout(inputs=["text"], target="label"))) == [(1, "café", "a")]
+    with pytest.raises(sut.UserError, match="'jpg' is neither text nor a number"):
+        list(Table(path, Layout(inputs=["jpg"], target="label")))
+
+
 def test_numbers_name_the_columns_of_a_file_without_a_header(tmp_path):
     assert pairs(tmp_path / "a.tsv", script(x[::-1] for x in ROWS), ["2"], "1") == ROWS
 
