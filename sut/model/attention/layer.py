@@ -151,7 +151,7 @@ class Attention(AttentionSublayer):
         return self.out(a.reshape(q.shape), chosen, live, gates), routing
 
     def _split_heads(self, x: Float[Array, "... inner"]) -> Float[Array, "... heads head_dim"]:
-        return x.reshape(*x.shape[:-1], -1, self.config.head_dim)
+        return x.reshape(*x.shape[:-1], x.shape[-1] // self.config.head_dim, self.config.head_dim)
 
 
 def _overwrite(_: list[Array], new: list[Array]) -> list[Array]:
