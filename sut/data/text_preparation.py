@@ -109,9 +109,8 @@ class TextPreparation:
         def build(folder: Path) -> None:
             with (folder / "starts").open("wb") as file:
                 for first in range(0, count, MANY_BLOCKS):
-                    file.write(
-                        size * np.arange(first, min(first + MANY_BLOCKS, count), dtype="<i8")
-                    )
+                    blocks = np.arange(first, min(first + MANY_BLOCKS, count), dtype="<i8")
+                    file.write((size * blocks).tobytes())
 
         folder = cached(self.config, "blocks", {"count": count, "size": size}, build)
         return mapped(folder / "starts", "<i8")
