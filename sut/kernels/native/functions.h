@@ -40,6 +40,18 @@ inline Vector Tanh(Vector x) {
   return WithSignOf(size < 0.25f ? series : 1 - 2 / (Exp(2 * size) + 1), x);
 }
 
+// sin(x + turn π). Whole multiples of π are taken off in float64, which is exact enough below 1e8.
+inline Vector Sine(Vector x, double turn) {
+  using Wide = double __attribute__((vector_size(8 * kLanes)));
+  using WideBits = std::uint64_t __attribute__((vector_size(8 * kLanes)));
+  constexpr double kRounder = 3ll << 51;
+  const Wide turns = __builtin_convertvector(x, Wide) * M_1_PI + turn, shifted = turns + kRounder;
+  const Vector r = __builtin_convertvector((turns - (shifted - kRounder)) * M_PI, Vector);
+  const Vector series = r * Polynomial(r * r, 1, -1 / 6.f, 1 / 120.f, -1 / 5040.f, 1 / 362880.f,
+                                       -1 / 39916800.f, 1 / 6227020800.f);
+  return Vector(Bits(series) ^ __builtin_convertvector(WideBits(shifted), Bits) << 31);
+}
+
 // 7.1.26 of Abramowitz and Stegun. Its error is absolute, and 1.5e-7 before rounding.
 inline Vector Erf(Vector x) {
   const Vector t = 1 / (1 + 0.3275911f * Abs(x));

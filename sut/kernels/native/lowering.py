@@ -159,6 +159,16 @@ class Lowered:
                 axis = params["dimension"]
                 starts = _starts([part.shape[axis] for part in step.inputs])
                 return [self._place(self.builder.constant(0), out, axis, step.inputs, starts)]
+            case "unstack":
+                axis = params["axis"]
+                return [
+                    self._slice(self._full(x), x.shape, axis, n, 1) for n in range(x.shape[axis])
+                ]
+            case "stack":
+                starts = list(range(len(step.inputs)))
+                return [
+                    self._place(self.builder.constant(0), out, params["axis"], step.inputs, starts)
+                ]
             case "pad":
                 padded = [(i, p) for i, p in enumerate(params["padding_config"]) if any(p)]
                 axis, (low, high, between) = [*padded, (len(x.shape) - 1, (0, 0, 0))][0]

@@ -75,6 +75,16 @@ void Repeat(float* out, const float* in, Size outer, Size count, Size inner) {
   }
 }
 
+// Rotary positions take rows apart into single numbers, for which a vector is too much.
+void CopyParts(Matrix target, Matrix source, Size count, Size width) {
+  if (width == 1) {
+#pragma GCC unroll 8
+    for (Size o = 0; o < count; ++o) Store(target[o], Load<std::int32_t>(source[o]));
+    return;
+  }
+  for (Size o = 0; o < count; ++o) Copy(target[o], source[o], width);
+}
+
 // The k largest and then their places. As in XLA, the earlier wins a tie, and NaN counts as large.
 void TopK(float* out, const float* in, Size count, Size k) {
   auto rank = [](auto bits) { return bits ^ ((bits >> 31) & 0x7fffffff); };
@@ -277,13 +287,10 @@ class Program {
       case Op::kReduceMin:
         return Reduce(s + i.out, s + i.a, outer, m, l, INFINITY,
                       [](auto a, auto b) { return Min(a, b); });
-      case Op::kSlice:
-        for (Size o = 0; o < outer; ++o) Copy(s + i.out + o * m, s + i.a + o * l + i.c, m);
-        return;
+      case Op::kSlice: return CopyParts({s + i.out, m}, {s + i.a + i.c, l}, outer, m);
       case Op::kPlace:
         Copy(s + i.out, s + i.b, outer * l);
-        for (Size o = 0; o < outer; ++o) Copy(s + i.out + o * l + i.c, s + i.a + o * m, m);
-        return;
+        return CopyParts({s + i.out + i.c, l}, {s + i.a, m}, outer, m);
       case Op::kTopK:
         for (Size o = 0; o < outer; ++o) TopK(s + i.out + o * 2 * l, s + i.a + o * m, m, l);
         return;
@@ -361,13 +368,13 @@ class Program {
       case Op::kTanh: SUT_EACH(Vector, Tanh(a));
       case Op::kLogistic: SUT_EACH(Vector, Logistic(a));
       case Op::kErf: SUT_EACH(Vector, Erf(a));
+      case Op::kSin: SUT_EACH(Vector, Sine(a, 0));
+      case Op::kCos: SUT_EACH(Vector, Sine(a, 0.5));
       // The model needs these of only a number or two in each row.
       case Op::kSqrt: return by_library(sqrtf);
       case Op::kLog: return by_library(logf);
       case Op::kLog1p: return by_library(log1pf);
       case Op::kExpm1: return by_library(expm1f);
-      case Op::kSin: return by_library(sinf);
-      case Op::kCos: return by_library(cosf);
       default: return;
     }
 #undef SUT_EACH
