@@ -72,15 +72,15 @@ void PackRightTransposed(Tiles& tiles, const Block& block) {
 }
 
 void MultiplyByVectors(Tiles& tiles, Size column, Size turns, Lookahead& ahead) {
-  constexpr Size kRows = 8;
-  for (Size first = 0; first < kSide; first += kRows) {
-    Vector totals[kRows][2] = {};
+  constexpr Size kHeight = 8;
+  for (Size first = 0; first < kSide; first += kHeight) {
+    Vector totals[kHeight][2] = {};
     for (Size turn = 0; turn < turns; ++turn) {
       if (!first) ahead.Next();
       const Vector* left = tiles.left[first / kLanes][turn] + first % kLanes;
       for (Size pair = 0; pair < kLanes; ++pair) {
 #pragma GCC unroll 16
-        for (Size i = 0; i < 2 * kRows; ++i) {
+        for (Size i = 0; i < 2 * kHeight; ++i) {
           const Vector right = tiles.right[column / kLanes + i % 2][turn][pair];
           const __m512 factor = _mm512_set1_ps(left[i / 2][pair]);
           Vector& total = totals[i / 2][i % 2];

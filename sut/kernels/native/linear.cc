@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "products.h"
+#include "panels.h"
 #include "threads.h"
 
 namespace sut {
@@ -32,6 +32,7 @@ struct Layer {
   const std::int32_t* chosen;  // Absent if there is one expert.
   const float *kernel, *bias, *gates;
   Size k, experts, inputs, outputs;
+  bool is_packed, is_bfloat16;  // The kernel, which is then as in panels.h for each expert.
   LiveTokens live;
 
   // `y` is the product or its gradient.
@@ -39,11 +40,18 @@ struct Layer {
     const Array &mask = call.inputs[0], &chosen = call.inputs[1], &x = call.inputs[2];
     const Array &kernel = call.inputs[3], &bias = call.inputs[4], &gates = call.inputs[5];
     Require(mask.type == Type::kBool && mask.rank == 2, "mask to be [batch, length]");
-    Require(kernel.type == Type::kFloat && kernel.rank == 3 && kernel.size > 0,
+    const bool is_packed = kernel.rank == 4, is_bfloat16 = kernel.type == Type::kBfloat16;
+    Require(kernel.size > 0 && (is_packed ? x.rank == 4 && y.rank == 4
+                                          : kernel.type == Type::kFloat && kernel.rank == 3),
             "kernel to be [experts, inputs, outputs], each above 0");
     const Size batch = mask.shape[0], length = mask.shape[1];
     const Size k = chosen.rank == 3 ? chosen.shape[2] : 1;
-    const Size experts = kernel.shape[0], inputs = kernel.shape[1], outputs = kernel.shape[2];
+    const Size experts = kernel.shape[0], inputs = is_packed ? x.shape[3] : kernel.shape[1];
+    const Size outputs = is_packed ? y.shape[3] : kernel.shape[2], terms = 1 + is_bfloat16;
+    Require(!is_packed ||
+                kernel.Is(is_bfloat16 ? Type::kBfloat16 : Type::kFloat,
+                          {experts, Ceil(outputs, kStrip), Ceil(inputs, terms), kStrip * terms}),
+            "packed weights to fit x and y");
     Require(chosen.absent() || (k > 0 && chosen.Is(Type::kInt, {batch, length, k})),
             "chosen to be [batch, length, k], with k above 0");
     Require(gates.absent() || gates.Is(Type::kFloat, {batch, length, k}),
@@ -58,7 +66,14 @@ struct Layer {
     const Products& products = call.settings[1] ? Bfloat16Products() : kFloatProducts;
     return {call.pool,   products,       mask.As<bool>(), chosen.As<std::int32_t>(),
             kernel.As(), bias.As(),      gates.As(),      k,
-            experts,     inputs,         outputs,         LiveTokens(mask)};
+            experts,     inputs,         outputs,         is_packed,
+            is_bfloat16, LiveTokens(mask)};
+  }
+
+  Panels PanelsAt(Size expert, Size column, Size width) const {
+    Panels panels{kernel, inputs, width, is_bfloat16};
+    panels.at += (expert * RoundUp(outputs, kStrip) + column) * panels.Units();
+    return panels;
   }
 
   // `experts` stands for one that does not exist, whose product is zero.
@@ -140,6 +155,15 @@ void MultiplyPart(const Layer& layer, const Pass& pass, Size run, Size runs, Siz
     Row* rows = groups.rows.data() + groups.starts[e];
     const float* bias =
         layer.bias && !pass.transposed ? layer.bias + e * output.width + column : nullptr;
+    if (layer.is_packed) {
+      const Size later = busy_from(e + 1);
+      const float* next = later < layer.experts ? layer.PanelsAt(later, column, 0).at
+                          : column + width < output.width
+                              ? layer.PanelsAt(busy_from(0), column + width, 0).at
+                              : nullptr;
+      MultiplyPanels(rows, groups.CountOf(e), layer.PanelsAt(e, column, width), bias, summed, next);
+      continue;
+    }
     for (Size term = 0; term < depth; term += kBlockDepth) {
       const bool is_last = term + kBlockDepth >= depth;
       const Block next = is_last ? block(busy_from(e + 1), 0) : block(e, term + kBlockDepth);
@@ -158,7 +182,8 @@ void MultiplyAll(const Layer& layer, const Pass& pass,
   const Size rows_per_expert = layer.live.count() * layer.k / layer.experts;
   const Size enough = std::max(kRowsWorthARun, layer.inputs * layer.outputs / 256);
   const Size worthwhile = std::max<Size>(1, rows_per_expert / enough);
-  const Size share = RoundUp(Ceil(width, Ceil(threads, worthwhile)), kNarrowestBlock);
+  const Size narrowest = layer.is_packed ? kStrip : kNarrowestBlock;
+  const Size share = RoundUp(Ceil(width, Ceil(threads, worthwhile)), narrowest);
   const Size columns = std::min(kBlockWidth, share), blocks = Ceil(width, columns);
   const Size fewest = Ceil(threads, blocks), runs = fewest * std::max<Size>(1, worthwhile / 2 / fewest);
   RunTasks(layer.pool, threads, runs * blocks, [&](Size task, bool) {
@@ -172,7 +197,6 @@ void MultiplyAll(const Layer& layer, const Pass& pass,
 
 // total = or += the sum of scale * output.
 void SumRows(const Row* rows, Size count, Size width, float* total, bool add) {
-  constexpr Size kVectors = 4;
   for (Size column = 0; column < width; column += kVectors * kLanes) {
     Vector sums[kVectors] = {};
     for (Size r = 0; r < count; ++r) {
@@ -298,6 +322,7 @@ void Linear(const Call& call) {
 void LinearGradient(const Call& call) {
   call.RequireCounts(7, 4, 2);
   const Layer layer = Layer::Checked(call, call.inputs[6]);
+  Require(!layer.is_packed, "weights that are not packed for a gradient");
   for (Size i = 0; i < 4; ++i) {
     Require(call.results[i].IsLike(call.inputs[2 + i]), "each gradient to be like its input");
   }

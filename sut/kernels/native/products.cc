@@ -7,13 +7,6 @@
 namespace sut {
 namespace {
 
-// A tile of kRows by kStrip sums fills the vector registers.
-#if defined(__AVX512F__) || defined(__aarch64__)
-constexpr Size kVectors = 4;
-#else
-constexpr Size kVectors = 2;
-#endif
-constexpr Size kRows = 6, kStrip = kLanes * kVectors;
 constexpr Size kTermsPerTurn = 16;  // Between one request to the cache and the next.
 constexpr Size kFewRows = 36;       // For so few, a block is not worth copying.
 

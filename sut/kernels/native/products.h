@@ -5,6 +5,14 @@
 
 namespace sut {
 
+// A tile of kRows by kStrip sums fills the vector registers.
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr Size kVectors = 4;
+#else
+constexpr Size kVectors = 2;
+#endif
+constexpr Size kRows = 6, kStrip = kLanes * kVectors;
+
 // One row of a product: where it is read, where it goes, and what it is scaled by.
 struct Row {
   const float* input;
