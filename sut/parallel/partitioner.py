@@ -1,5 +1,7 @@
 """Which device holds which part of each array."""
 
+import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -16,6 +18,7 @@ from sut.model import VocabSpec
 from sut.model.parameters import Axes
 from sut.model.weights import Weights, abstract_model, axes_of
 from sut.parallel.mesh import AXES, make_mesh
+from sut.system.cgroups import memory_limit
 
 # The mesh axis that splits each logical axis of a weight, and of its optimiser state. Any other
 # axis stays whole, and so does one that cannot be split evenly.
@@ -45,6 +48,15 @@ class Partitioner:
         kernels = select_kernels(self.kernels_name, self.device)
         is_split = self.mesh.shape["expert"] > 1
         return partial(Exchange, kernels=kernels, axis="expert") if is_split else kernels
+
+    @cached_property
+    def memory(self) -> float:
+        """The bytes of each device. Virtual ones share the memory of their host."""
+        devices = self.mesh.local_devices
+        if self.device.platform != "cpu":
+            return (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return min(installed, memory_limit() or installed) // len(devices)
 
     def describe(self) -> str:
         text = f"{self.kernels_name} kernels on {self.mesh.size} × {self.device.device_kind}"
