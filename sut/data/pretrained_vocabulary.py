@@ -18,6 +18,9 @@ from sut.system.text import read_text
 
 SETTINGS_FILE = "tokenizer_config.json"
 _BETWEEN_WORDS = re.compile(r"\w(?= \w)")
+# How a byte-level BPE writes each byte: as itself if that is visible, or else from U+0100 on.
+_UNSEEN = [*range(33), *range(127, 161), 173]
+_BYTE_LEVEL = [chr(256 + _UNSEEN.index(n) if n in _UNSEEN else n) for n in range(256)]
 
 
 class PretrainedVocabulary(Vocabulary):
@@ -166,11 +169,27 @@ class PretrainedVocabulary(Vocabulary):
         return ids
 
     def _spelling(self, number: int) -> str:
-        before, after = (self._tokenizer.decode([self.end, *x]) for x in ([], [number]))
-        text = after[len(before) :]
+        text = self._text_of(number)
         if not text or "\ufffd" in text:  # A part of a character.
             return self._tokenizer.token(number) or f"<{number}>"
         return text.translate(VISIBLE)
+
+    def _bytes_of(self, number: int) -> bytes:
+        text, token = self._text_of(number), self._tokenizer.token(number) or ""
+        if "\ufffd" not in text:
+            return text.encode()
+        if byte := re.fullmatch("<0x(..)>", token):
+            return bytes.fromhex(byte[1])
+        return (
+            bytes(map(_BYTE_LEVEL.index, token))
+            if set(token) <= set(_BYTE_LEVEL)
+            else text.encode()
+        )
+
+    def _text_of(self, number: int) -> str:
+        """After another token, since a decoder may drop a space from its first."""
+        before, after = (self._tokenizer.decode([self.end, *x]) for x in ([], [number]))
+        return after[len(before) :]
 
 
 def _context(text: str) -> str:

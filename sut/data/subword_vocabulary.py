@@ -131,6 +131,12 @@ class SubwordVocabulary(Vocabulary):
         allowed[first : len(self)] &= ~is_control
         return allowed
 
+    def _bytes_of(self, number: int) -> bytes:
+        (piece,) = self.spell([number])
+        if number in self._bytes:
+            return bytes.fromhex(piece[3:5])
+        return piece.replace(_SPACE, " ").encode()
+
     def _surfaces(self, text: str) -> Iterator[tuple[int, bytes]]:
         """Each token, with the UTF-8 that it stands for, even if it is unknown."""
         pieces = self._processor.encode(composed(text) if self.composes else text, out_type=str)

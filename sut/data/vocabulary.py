@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Self, TypeVar
 
@@ -104,6 +105,14 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def spell(self, ids: Sequence[int]) -> list[str]: ...
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        """The UTF-8 that each id adds to a text, which may be a part of a character."""
+        return [b"" if n in (self.start, self.end) else self._bytes_of(n) for n in range(len(self))]
+
+    @abstractmethod
+    def _bytes_of(self, number: int) -> bytes: ...
 
     def answer_tokens(self, size: int) -> Bool[np.ndarray, " size"]:
         ids = np.arange(size)

@@ -85,6 +85,9 @@ class WordVocabulary(Vocabulary):
     def spell(self, ids: Sequence[int]) -> list[str]:
         return [self._tokens[number].translate(VISIBLE) for number in ids]
 
+    def _bytes_of(self, number: int) -> bytes:
+        return (" " * (self._unit == "word" and not self._running) + self._tokens[number]).encode()
+
     def _encode_pieces(self, texts: list[str], continue_texts: list[bool]) -> Sequence[Ids]:
         if self._unit == "word":
             return [np.array(self.encode_running(text), np.int32) for text in texts]
