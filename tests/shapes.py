@@ -13,6 +13,7 @@ from flax import nnx
 from jaxtyping import TypeCheckError
 
 from sut.config import LossConfig
+from sut.kernels.reference import Reference
 from sut.model import Transformer
 from tests.support import VOCAB, small_config
 
@@ -41,12 +42,21 @@ CONFIGS = [
 def run(changes):
     model = Transformer(small_config(kernels="reference", **changes), VOCAB, rngs=nnx.Rngs(0))
     output = model(SOURCE, TARGET, key=jax.random.key(0))
-    decoder = decoding.CachedDecoder(model.decoder, output.stacks.get("encoder"), copies=2)
-    x = jnp.zeros((len(decoder.rows), 1, 16))
-    step = decoder.extend(x, x[..., 0] == 0, jnp.zeros((), int), decoder.empty_cache(8), 0.9)
+    decoder, source = (
+        decoding.CachedDecoder(model.decoder, Reference, 0.9, 2),
+        output.stacks.get("encoder"),
+    )
+    state, x = (
+        decoder.empty(len(SOURCE), 8, source and SOURCE.shape[1]),
+        jnp.zeros((2 * len(SOURCE), 1, 16)),
+    )
+    if source:
+        state = decoder.with_sources(state, jnp.arange(len(SOURCE)), source)
+    state = decoder.begin(state, x, state.position, x[..., 0] == 0)
+    states, _ = decoder.finish(decoder.step(0, state), state.looping)
     with pytest.raises(TypeCheckError):
         model.decoder(x, SOURCE >= 0)
-    return losses.total_loss(output, TARGET, LossConfig(), 0), step.states
+    return losses.total_loss(output, TARGET, LossConfig(), 0), states
 
 
 for changes in CONFIGS:

@@ -18,7 +18,7 @@ from sut.kernels import Kernels
 from sut.kernels.arrays import keep_rows
 from sut.model import Block, HaltingHead, HaltingLoop, Stack, StackOutput, Step
 from sut.model.block import States
-from sut.model.decoding import CachedDecoder, KVCache
+from sut.model.decoding import CachedDecoder, DecoderState
 
 SHORT_SOURCE = 13
 
@@ -82,14 +82,18 @@ def _decoding(
     sources, is_open = states[::2], mask[::2, :1].repeat(2, 0)
     real = jnp.ones(sources.shape[:2], bool)
     encoded = StackOutput(sources, real, real[None].astype(float), real.astype(int), {}, {})
-    decoder = CachedDecoder(stack, encoded, 2, kernels)
+    decoder, rows = CachedDecoder(stack, kernels, 1.0, copies=2), len(states)
 
-    def extend(cache: KVCache, position: Array) -> tuple[KVCache, States]:
-        step = decoder.extend(states[:, position, None], is_open, position, cache, 1.0)
-        return step.cache.reordered(jnp.arange(len(states)) ^ 1), keep_rows(is_open, step.states)
+    def extend(state: DecoderState, position: Array) -> tuple[DecoderState, States]:
+        state = decoder.begin(state, states[:, position, None], position[None, None], is_open)
+        output, state = decoder.finish(decoder.step(0, state), is_open)
+        swapped = state.cache.reordered(jnp.arange(rows) ^ 1)
+        return state._replace(cache=swapped), keep_rows(is_open, output)
 
     positions = min(4, mask.shape[1])
-    return jax.lax.scan(extend, decoder.empty_cache(positions + 2), jnp.arange(positions))[1], None
+    state = decoder.empty(len(sources), positions + 2, real.shape[1])
+    state = decoder.with_sources(state, jnp.arange(len(sources)), encoded)
+    return jax.lax.scan(extend, state, jnp.arange(positions))[1], None
 
 
 CHECKS = {

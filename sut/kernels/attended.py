@@ -7,6 +7,8 @@ from jaxtyping import Array, Bool, Float, Int
 from sut.kernels.hashing import Seeds
 
 Queries = Float[Array, "batch length k heads head_dim"]
+Entries = tuple[Float[Array, "*entries kv_heads head_dim"], ...]  # Keys and values.
+Start = Int[Array, ""] | Int[Array, "batch 1"] | int
 
 
 class Attended(NamedTuple):
@@ -20,8 +22,6 @@ class Attended(NamedTuple):
     mask: Bool[Array, "batch positions"]
     relative: Float[Array, "heads head_dim offsets"] | None = None
     entries: Int[Array, "batch positions"] | None = None  # Where the cache has each position.
-    # The key and value at the query's own position, which the cache does not hold yet.
-    newest: tuple[Float[Array, "batch 1 kv_heads head_dim"], ...] | None = None
     # Geometric attention in place of the softmax: each query's terms for its right and its left.
     directions: Float[Array, "batch length 2 heads"] | None = None
     # In self-attention, a token sees only its own document. The numbers never fall along a row.
@@ -38,7 +38,7 @@ class Attended(NamedTuple):
 
 
 class AttentionOptions(NamedTuple):
-    start: Int[Array, ""] | int = 0  # The position of the first query.
+    start: Start = 0  # The position of the first query. With a KV cache, each sequence has its own.
     causal: bool = False
     window: int | None = None  # A query sees only the keys within so many positions of its own.
     dropout: float = 0.0

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from sut.kernels.attended import Attended, AttentionOptions, Queries
+from sut.kernels.attended import Attended, AttentionOptions, Entries, Queries
 from sut.kernels.grouping import sort_into_groups
 from sut.kernels.interface import Experts, Kernels, Live, Pairs
 from sut.kernels.tile_loop import Read
@@ -72,6 +72,12 @@ class Exchange(Live):
         self, queries: Queries, attended: Attended, options: AttentionOptions
     ) -> bool:
         return self.local.fuses_attention(queries, attended, options)
+
+    def store(self, cache: Entries, entries: Int[Array, "batch length"], new: Entries) -> Entries:
+        return self.local.store(cache, entries, new)
+
+    def pack(self, kernel: Float[Array, "*experts inputs outputs"], dtype: Any) -> Any:
+        return self.local.pack(kernel, dtype)
 
     def map_experts(
         self, experts: Experts, chosen: Int[Array, "batch length k"] | None, pairs: Pairs

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from sut.kernels import plain_attention
 from sut.kernels.arrays import keep_rows, select_rows
-from sut.kernels.attended import Attended, AttentionOptions, Queries
+from sut.kernels.attended import Attended, AttentionOptions, Entries, Queries
 from sut.kernels.cross_entropy import summed_scores
 from sut.kernels.hashing import Seeds
 from sut.kernels.loops import Loop, run_while_live
@@ -184,6 +184,18 @@ class Live(ABC):
     ) -> bool:
         """Whether `attend` has a kernel for these, and so beats `update_by_sequence`."""
         return False
+
+    def store(self, cache: Entries, entries: Int[Array, "batch length"], new: Entries) -> Entries:
+        """The cache, with each live token's `new` key and value in its entry."""
+        entries = jnp.where(self.mask, entries, len(cache[0]))
+        return jax.tree.map(lambda old, x: old.at[entries].set(x, mode="drop"), cache, new)
+
+    def pack(self, kernel: Float[Array, "*experts inputs outputs"], dtype: Any) -> Any:
+        """What can stand for a kernel in many products of this type, or None if it serves as it is.
+
+        `linear`, `project` and `map_experts` take it, but need give no gradient.
+        """
+        return None if kernel.dtype == dtype else kernel.astype(dtype)
 
     def repeat(self, loop: Loop, carry: PyTree) -> tuple[Any, Any]:
         """The last carry, and each step's record. A step with no live token records zeros.

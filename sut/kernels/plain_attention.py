@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from sut.kernels.arrays import keep_rows
 from sut.kernels.attended import Attended, AttentionOptions, Queries
@@ -22,14 +22,14 @@ def attend(
     start, causal, window, dropout, seeds = options
     (_, length, k, heads, head_dim), positions = queries.shape, attended.mask.shape[1]
     place = jnp.arange(positions).reshape(1, 1, 1, 1, positions)
-    offset = place - (start + jnp.arange(length)).reshape(1, 1, length, 1, 1)
+    offset = place - (start + jnp.arange(length)[None]).reshape(-1, 1, length, 1, 1)
     first, last = (
         x[:, None, :, None, None] for x in visible_spans(live, attended, start, causal, window)
     )
     visible = (first <= place) & (place <= last) & attended.mask[:, None, None, None]
     keys, values = (
         jnp.repeat(x, heads // x.shape[2], axis=2)
-        for x in keep_rows(attended.mask, _out_of_cache(attended, start))
+        for x in keep_rows(attended.mask, _out_of_cache(attended))
     )
     q = keep_rows(live, queries).astype(float) * head_dim**-0.5
     scores = jnp.einsum("bikhd,bjhd->bhikj", q, keys)
@@ -48,13 +48,7 @@ def attend(
     return keep_rows(live, jnp.einsum("bhikj,bjhd->bikhd", weights, values)).astype(queries.dtype)
 
 
-def _out_of_cache(
-    attended: Attended, start: Int[Array, ""] | int
-) -> list[Float[Array, "batch positions kv_heads head_dim"]]:
+def _out_of_cache(attended: Attended) -> list[Float[Array, "batch positions kv_heads head_dim"]]:
     """Each sequence's keys and values."""
     entries = attended.entries
-    whole = [(x if entries is None else x[entries]).astype(float) for x in attended[:2]]
-    if attended.newest is None:
-        return whole
-    is_newest = (jnp.arange(attended.mask.shape[1]) == start)[None, :, None, None]
-    return [jnp.where(is_newest, new, x) for new, x in zip(attended.newest, whole, strict=True)]
+    return [(x if entries is None else x[entries]).astype(float) for x in attended[:2]]

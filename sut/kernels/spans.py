@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped
 
-from sut.kernels.attended import Attended
+from sut.kernels.attended import Attended, Start
 
 
 class Spans(NamedTuple):
@@ -23,7 +23,7 @@ class Spans(NamedTuple):
 def visible_spans(
     live: Bool[Array, "batch length"],
     attended: Attended,
-    start: Int[Array, ""] | int,
+    start: Start,
     causal: bool,
     window: int | None,
 ) -> Spans:

@@ -31,7 +31,7 @@ class TileSizes(NamedTuple):
     short: int = 1024  # Attention between sequences up to this long is not taken in blocks.
 
     def takes_blocks(self, live: Bool[Array, "batch length"], attended: Attended) -> bool:
-        is_plain = all(x is None for x in (attended.entries, attended.newest, attended.directions))
+        is_plain = attended.entries is None and attended.directions is None
         is_long = live.shape[1] * attended.mask.shape[1] > self.short**2
         return is_plain and is_long and live.size > 0
 

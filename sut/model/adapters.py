@@ -14,6 +14,7 @@ from jaxtyping import Array, Int
 from sut.model.block import Block
 from sut.model.experts import ExpertLinear
 from sut.model.parameters import Linear, parameter
+from sut.model.token_adapters import FactorsByStep, OffsetReader
 
 
 class LowRank(nnx.Module):
@@ -64,6 +65,24 @@ def at_step(block: Block, adapters: nnx.Dict, step: Int[Array, ""] | int) -> Blo
             layer.low_rank = nnx.data((adapter.down[step], adapter.up[step]))
         else:
             weight[...] += adapter.down[step] @ adapter.up[step]
+    return block
+
+
+def at_own_steps(block: Block, adapters: nnx.Dict) -> Block:
+    """A copy of the block for an `AtOwnSteps`, whose tokens each take their own step's adapters."""
+    block = nnx.clone(block)
+    nodes = dict(nnx.iter_graph(block))
+    weights = {path: (x, x[...]) for path, x in nodes.items() if isinstance(x, nnx.Param)}
+    for path, (weight, _) in weights.items():
+        adapter, layer = adapters[_name(path)], nodes[path[:-1]]
+        if isinstance(adapter, LowRank) and isinstance(layer, Linear | ExpertLinear):
+            bias = None
+            if (bias_path := (*path[:-1], "bias")) in weights:
+                bias = weights[bias_path][1][None] + adapters[_name(bias_path)].offset[...]
+            layer.low_rank = nnx.data(FactorsByStep(adapter.down[...], adapter.up[...], bias))
+        else:
+            offsets = adapter.offset[...] if isinstance(adapter, Offset) else None
+            weight.set_metadata(on_get_value=OffsetReader(_name(path), offsets))
     return block
 
 

@@ -5,11 +5,12 @@ from functools import partial
 from typing import Any
 
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from sut.config import ExpertsConfig, ModelConfig
 from sut.errors import UserError
 from sut.kernels import Live
+from sut.kernels.attended import Start
 from sut.kernels.hashing import Seeds
 from sut.model.attention.key_values import CacheView, KeyValues
 from sut.model.attention.layer import AttentionSublayer
@@ -114,11 +115,13 @@ class Block(ModelPart):
         top_k = self.config.feed_forward.top_k
         return routed_macs(self, top_k, without=(*SUBLAYERS, "residuals", "gate"))
 
-    def project_kv(
-        self, s: States, live: Live, old: KeyValues | None = None, start: Int[Array, ""] | int = 0
-    ) -> KeyValues:
+    def project_kv(self, s: States, live: Live, old: KeyValues | None = None) -> KeyValues:
         """The self-attention keys and values of the live tokens of `s`."""
-        return self.self_attention.project_kv(self.kv_input(s, live), live, old, start)
+        return self.self_attention.project_kv(self.kv_input(s, live), live, old)
+
+    def new_kv(self, s: States, live: Live, start: Start) -> KeyValues:
+        """The same for a KV cache, which takes only those of live tokens."""
+        return self.self_attention.new_kv(self.kv_input(s, live), live, start)
 
     def project_source_kv(self, states: States, live: Live) -> KeyValues | None:
         """The cross-attention keys and values of an encoder's output, which takes no norm."""
@@ -133,7 +136,7 @@ class Block(ModelPart):
         source: KeyValues | CacheView | None,
         live: Live,
         key: Key = None,
-        start: Int[Array, ""] | int = 0,
+        start: Start = 0,
         layer: Layer = 0,
         residual: States | None = None,
     ) -> tuple[States, dict[str, Routing]]:

@@ -3,50 +3,91 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Int
 
-from sut.kernels.arrays import merge_axes
-from sut.kernels.attended import Attended
+from sut.config import ModelConfig
+from sut.kernels import Live
+from sut.kernels.attended import Attended, Entries
 from sut.model.attention.key_values import CacheView, KeyValues, KeyValueSlice
 from sut.model.attention.patterns import Layer
 
+Places = Int[Array, "rows positions"]
+
 
 class KVCache(NamedTuple):
-    """Entries never move. When a beam is reordered, only `writer` changes."""
+    """Entries are written once and never move. Reordering a beam changes only whose are read."""
 
-    entries: tuple[Float[Array, "positions layers batch heads head_dim"], ...]  # Keys and values.
-    writer: Int[Array, "batch positions"]  # Whose entry each sequence sees at each position.
+    entries: Entries  # By layer, row and position, on one axis.
+    writer: Places  # The row whose entries each sequence reads at each position.
+    # A token that halted has entries up to the first step that it skipped. Later steps read those.
+    depth: Places
 
-    def reordered(self, order: Int[Array, " batch"]) -> "KVCache":
-        return self._replace(writer=self.writer[order])
+    @classmethod
+    def empty(cls, config: ModelConfig, rows: int, positions: int) -> "KVCache":
+        entries = empty_entries(config, config.layers * rows * positions)
+        writer = jnp.broadcast_to(jnp.arange(rows)[:, None], (rows, positions))
+        return cls(entries, writer, jnp.zeros((rows, positions), int))
 
-    def view(
-        self, new: KeyValues, layer: Layer, position: Int[Array, ""] | int, reach: int | None
-    ) -> CacheView:
-        """What the tokens at `position` attend to in one layer: the cache, and their `new` entry.
+    def entry(self, layer: Layer, row: Array, position: Array) -> Array:
+        rows, positions = self.writer.shape
+        layers = len(self.entries[0]) // (rows * positions)
+        return (layer % layers * rows + row) * positions + position
 
-        A sparse pattern that looks back only `reach` positions reads no more than those.
-        """
-        positions = self.writer.shape[1]
-        is_slice = reach is not None and reach < positions
-        places = position - jnp.arange(reach + 1) if reach and is_slice else jnp.arange(positions)
+    def stored(
+        self, new: Entries, layer: Layer, row: Array, position: Array, live: Live
+    ) -> "KVCache":
+        entry = jnp.broadcast_to(self.entry(layer, row, position), live.mask.shape)
+        return self._replace(entries=live.store(self.entries, entry, new))
 
-        def fetch(address: tuple[Int[Array, "groups places"], PyTree]) -> KeyValues | KeyValueSlice:
-            writer, new = address
-            place = jnp.broadcast_to(places[None], writer.shape)
-            is_new = (place == position)[..., None, None]
-            keys, values = (
-                jnp.where(is_new, x, old.at[place, layer, writer].get(mode="clip"))
-                for x, old in zip(new, self.entries, strict=True)
-            )
-            kv = KeyValues(keys, values, place >= 0)  # The causal mask hides later positions.
-            return KeyValueSlice(kv, place, place[:, 0] + 1) if is_slice else kv
+    def reordered(self, order: Int[Array, " rows"]) -> "KVCache":
+        return self._replace(writer=self.writer[order], depth=self.depth[order])
 
-        if is_slice:
-            return CacheView((self.writer[:, places], new[:2]), fetch)
-        layers, batch = self.entries[0].shape[1:3]
-        entries = (places[None] * layers + layer % layers) * batch + self.writer
-        written = jnp.broadcast_to(places[None] <= position, entries.shape)
-        keys, values = merge_axes(self.entries, 3)
-        in_cache = Attended(keys, values, written, entries=entries, newest=new[:2])
-        return CacheView((self.writer, new[:2]), fetch, in_cache)
+
+class OpenCache:
+    """A cache while the token at each row's `position` passes some blocks, which each add to it."""
+
+    def __init__(self, config: ModelConfig, cache: KVCache, position: Int[Array, "rows 1"]) -> None:
+        self.config, self.cache, self.position = config, cache, position
+        self._row = jnp.arange(len(position))[:, None]
+
+    def store(self, kv: KeyValues, layer: Layer, live: Live) -> None:
+        self.cache = self.cache.stored(kv[:2], layer, self._row, self.position, live)
+
+    def view(self, layer: Layer) -> CacheView:
+        """A sparse pattern that looks back only `reach` positions reads no more than those."""
+        config, position, (_, writer, depth) = self.config, self.position, self.cache
+        first, size, reach = 0 * position, writer.shape[1], config.attention.reach
+        if reach is not None and reach + 1 < size:
+            first, size = jnp.maximum(position - reach, 0), reach + 1
+            places = first + jnp.arange(size)[None]
+            writer, depth = (jnp.take_along_axis(x, places, axis=1) for x in (writer, depth))
+        places, earlier_layer = first + jnp.arange(size)[None], layer
+        if config.tied and (config.halting or config.log_steps):
+            step = (layer - config.prelude) // config.group
+            earlier_layer = layer - jnp.maximum(step - depth, 0) * config.group
+        entries = jnp.where(
+            places < position,
+            self.cache.entry(earlier_layer, writer, places),
+            self.cache.entry(layer, self._row, position),
+        )
+        keys, values = self.cache.entries
+        in_cache = Attended(keys, values, places <= position, entries=entries)
+
+        def fetch(address: tuple[Places, Places, Array, Array]) -> KeyValueSlice:
+            entries, places, position, layer = address
+            kv = read(in_cache[:2], entries, places <= position)
+            return KeyValueSlice(kv, places, position[:, 0] + 1, layer[:, 0])
+
+        address = (entries, places, position, jnp.broadcast_to(layer, position.shape))
+        return CacheView(address, fetch, in_cache, position - first)
+
+
+def empty_entries(config: ModelConfig, count: int) -> Entries:
+    return tuple(jnp.zeros((count, *config.attention.kv_shape), config.dtype) for _ in range(2))
+
+
+def read(cache: Entries, entries: Places, mask: Bool[Array, "rows positions"]) -> KeyValues:
+    """Outside the mask, an entry may be left from another sequence, so it is read as zeros."""
+    entries = jnp.where(mask, entries, len(cache[0]))
+    keys, values = (x.at[entries].get(mode="fill", fill_value=0) for x in cache)
+    return KeyValues(keys, values, mask)

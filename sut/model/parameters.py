@@ -5,6 +5,8 @@ from typing import Any, Literal, get_args
 from flax import nnx
 from jaxtyping import Array, Float
 
+from sut.model.token_adapters import FactorsByStep, NeedsOneStepError
+
 # A "hidden" matrix takes weight decay and Muon. One that gives "logits" takes weight decay alone.
 Role = Literal["hidden", "logits", "other"]
 # The logical name of each axis. `sut.parallel.partitioner` maps these to the axes of a mesh.
@@ -23,9 +25,12 @@ def parameter(value: Float[Array, "..."], axes: Axes = (), role: Role = "other")
 
 
 class Linear(nnx.Linear):
-    low_rank: LowRankFactors | None = None
+    low_rank: LowRankFactors | FactorsByStep | None = None
+    packed: Any = None  # The kernel again, for decoding. `sut.model.packing` gives a layer this.
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:  # type: ignore[override]
+        if isinstance(self.low_rank, FactorsByStep):
+            raise NeedsOneStepError
         y = super().__call__(x)
         if self.low_rank is None:
             return y

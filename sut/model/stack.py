@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 from sut.config import ModelConfig
 from sut.kernels import Kernels, Live, select_kernels
 from sut.kernels.arrays import keep_rows, select_rows
-from sut.model.adapters import at_step, make_adapters
+from sut.kernels.attended import Start
+from sut.model.adapters import at_own_steps, at_step, make_adapters
 from sut.model.attention.key_values import CacheView, KeyValues
 from sut.model.attention.patterns import Layer
 from sut.model.block import Block, States
@@ -22,7 +23,7 @@ from sut.model.experts import remove_biases
 from sut.model.halting.loop import HaltingLoop, Looped, Step
 from sut.model.halting.rules import halting_probability
 from sut.model.halting.step_count import step_limits
-from sut.model.kv_cache import KVCache
+from sut.model.kv_cache import OpenCache
 from sut.model.norms import make_norm
 from sut.model.outputs import Choices, Exits, StackOutput, StatesByStep
 from sut.model.step_inputs import Injection, StepEmbedding
@@ -46,8 +47,8 @@ class Context(NamedTuple):
     documents: Int[Array, "batch length"] | None = None
     records_states: bool = False
     records_kv: bool = False
-    cache: KVCache | None = None  # In decoding, it holds the tokens before `position`.
-    position: Int[Array, ""] | int = 0
+    cache: OpenCache | None = None  # In decoding, it holds the tokens before `position`.
+    position: Start = 0
 
 
 class Stack(nnx.Module):
@@ -110,20 +111,20 @@ class Stack(nnx.Module):
         return self._output(*self.forward(x, context), context)
 
     def forward(self, x: States, context: Context) -> tuple[States, Looped, Records]:
-        """The one pass, for whole sequences and for cached decoding alike."""
-        x, prelude_records = self._run_once("prelude", x, context)
-        looped = self._run_loop(x, context) if self.config.tied else self._run_untied(x, context)
-        states, coda_records = self._run_coda(looped.output, context)
+        """For whole sequences. `sut.model.decoding` takes the same parts a token at a time."""
+        x, prelude_records = self.run_once("prelude", x, context)
+        looped = self._run_loop(x, context) if self.config.tied else self.run_untied(x, context)
+        states, coda_records = self.run_coda(looped.output, context)
         return states, looped, prelude_records | looped.records[0] | coda_records
 
     def _run_loop(self, x: States, context: Context) -> Looped:
         # Keys and values pass from step to step, so that a halted token's are not made again.
         no_kv = {
-            name: None if context.cache else block.self_attention.empty_kv(context.mask)
+            name: block.self_attention.empty_kv(context.mask)
             for name, block in self.named("group").items()
         }
         looped = self.loop.run(
-            partial(self._step, x, context),
+            partial(self.step, x, context),
             x,
             context.mask,
             steps=self.config.steps,
@@ -140,7 +141,7 @@ class Stack(nnx.Module):
             )
         return looped
 
-    def _step(
+    def step(
         self, x: States, context: Context, step: Step, old_kv: dict[str, KeyValues | None]
     ) -> tuple[States, dict[str, KeyValues | None], tuple[Records, States | None]]:
         """`h ← block(h, keys and values from s)`, for each block of the tied group."""
@@ -149,17 +150,17 @@ class Stack(nnx.Module):
         s = self._with_step_inputs(step.s, x, number, live, context.kernels(step.changed))
         # A token that has just halted gets its last key and value, if anyone is left to read them.
         stale = live if context.cache else context.kernels(step.changed & live.mask.any(1)[:, None])
-        new_kv, records = {}, {}
+        new_kv, records = dict(old_kv), {}
         for index, (name, block) in enumerate(self.group_at(number).items()):
             layer = self.config.prelude + number * self.config.group + index
             # Later blocks attend to a live token's new state, and to a halted token's output.
             kv_input = select_rows(live.mask, h, s) if index else s
-            kv = block.project_kv(kv_input, stale, old_kv[name], context.position)
+            kv = _keys_and_values(block, kv_input, stale, old_kv[name], context)
             h, records[name] = self._run_block(name, block, layer, h, residual, kv, live, context)
-            new_kv[name], residual = None if context.cache else kv, h
+            new_kv[name], residual = kv, h
         return h, new_kv, (records, h if context.records_states else None)
 
-    def _run_untied(self, x: States, context: Context) -> Looped:
+    def run_untied(self, x: States, context: Context) -> Looped:
         h, states, records = x, [], {}
         for layer, (name, block) in enumerate(self.named("group").items()):
             h, records[name] = self._run_layer(name, block, layer, h, context, stack_input=x)
@@ -169,13 +170,13 @@ class Stack(nnx.Module):
         by_step = jnp.stack(states) if context.records_states else None
         return Looped(h, remaining, jnp.where(mask, steps, 0), (records, by_step), h)
 
-    def _run_coda(self, x: States, context: Context) -> tuple[States, Records]:
-        x, records = self._run_once("coda", x, context)
+    def run_coda(self, x: States, context: Context) -> tuple[States, Records]:
+        x, records = self.run_once("coda", x, context)
         if self.final_norm:
             x = context.kernels(context.mask).update(self.final_norm, x)
         return x, records
 
-    def _run_once(self, part: str, x: States, context: Context) -> tuple[States, Records]:
+    def run_once(self, part: str, x: States, context: Context) -> tuple[States, Records]:
         """The prelude or the coda, whose layers count back from the end of the stack."""
         blocks, records = self.named(part), {}
         first = -len(blocks) if part == "coda" else 0
@@ -197,11 +198,12 @@ class Stack(nnx.Module):
         def run(residual: States, x: States | None) -> tuple[States, Any]:
             live = context.kernels(context.mask)
             h = residual if x is None else self._with_step_inputs(residual, x, layer, live, live)
-            kv = block.project_kv(h, live, start=context.position)
+            kv = _keys_and_values(block, h, live, None, context)
             h, record = self._run_block(name, block, layer, h, residual, kv, live, context)
             return h, jax.tree.map(lambda x: x[None], record)
 
-        return (jax.checkpoint(run) if self.config.remat else run)(h, stack_input)
+        remat = self.config.remat and not context.cache
+        return (jax.checkpoint(run) if remat else run)(h, stack_input)
 
     def _run_block(
         self,
@@ -216,8 +218,9 @@ class Stack(nnx.Module):
     ) -> tuple[States, Any]:
         own: KeyValues | CacheView = kv._replace(documents=context.documents)
         if context.cache:
-            own = context.cache.view(kv, layer, context.position, self.config.attention.reach)
-        key = fold_in(context.key, layer % self.config.layers)
+            context.cache.store(kv, layer, live)
+            own = context.cache.view(layer)
+        key = None if context.cache else fold_in(context.key, layer % self.config.layers)
         step = (layer - self.config.prelude) // self.config.group
         source = context.source_kv[name](step) if context.source_kv else None
         h, routers = block(h, own, source, live, key, context.position, layer, residual)
@@ -241,7 +244,7 @@ class Stack(nnx.Module):
         if context.records_states:
             by_step = _held_once_halted(looped.records[1], depth)
         if rule.scores_every_step:
-            outputs = jax.lax.map(lambda h: self._run_coda(h, context)[0], by_step)
+            outputs = jax.lax.map(lambda h: self.run_coda(h, context)[0], by_step)
             exits = Exits(outputs, halting_probability(remaining))
         routers = {
             block + sublayer: routing
@@ -263,11 +266,18 @@ class Stack(nnx.Module):
         prefix = part if self.config.tied else ""
         return {f"{prefix}{index}/": block for index, block in enumerate(blocks)}
 
+    def first_layers(self) -> dict[str, int]:
+        """For each block, the number of the first layer that it serves."""
+        coda = enumerate(self.named("coda"), self.config.layers - self.config.coda)
+        numbered = [*enumerate(self.named("prelude") | self.named("group")), *coda]
+        return {name: layer for layer, name in numbered}
+
     def group_at(self, step: Layer) -> dict[str, Block]:
-        """The tied blocks, with any adapters of this step."""
+        """The tied blocks, with any adapters of this step, or of each token's own."""
         blocks = self.named("group")
         for name, adapters in zip(list(blocks), self.adapters, strict=False):
-            blocks[name] = at_step(blocks[name], adapters, step)
+            adapted = at_own_steps if jnp.ndim(step) else partial(at_step, step=step)
+            blocks[name] = adapted(blocks[name], adapters)
         return blocks
 
     def project_source_kv(
@@ -289,6 +299,14 @@ class Stack(nnx.Module):
             by_step = jax.lax.map(lambda step: project(self.group_at(step)), steps)
             found |= {name: partial(_at_step, kv) for name, kv in by_step.items()}
         return found
+
+
+def _keys_and_values(
+    block: Block, s: States, live: Live, old: KeyValues | None, context: Context
+) -> KeyValues:
+    if context.cache:
+        return block.new_kv(s, live, context.position)
+    return block.project_kv(s, live, old)
 
 
 def _at_any_step(kv: KeyValues | None, _: Layer) -> KeyValues | None:

@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sut.config.part_settings import LearnedStepsSettings
 from sut.kernels import Live
+from sut.model.attention.patterns import Layer
 from sut.model.part import OptionalPart
 
 States = Float[Array, "batch length width"]
@@ -23,7 +24,7 @@ class Injection(OptionalPart):
     def __call__(self, h: Rows, x: Rows) -> Rows:
         raise NotImplementedError
 
-    def apply(self, h: States, x: States, live: Live, step: Int[Array, ""] | int = 1) -> States:
+    def apply(self, h: States, x: States, live: Live, step: Layer = 1) -> States:
         """At step 0 the state is the input already, and stays as it is."""
 
         def inject(h: Rows, x: Rows, is_later: Bool[Array, " rows"]) -> Rows:
@@ -49,9 +50,13 @@ class StepEmbedding(OptionalPart):
         """Steps count from 0."""
         raise NotImplementedError
 
-    def apply(self, h: States, live: Live, step: Int[Array, ""] | int) -> States:
-        like = jax.ShapeDtypeStruct(h.shape[2:], h.dtype)
-        vector = self.checked("__call__", self(jnp.asarray(step)), like)
+    def apply(self, h: States, live: Live, step: Layer) -> States:
+        def at(step: Int[Array, ""]) -> Vector:
+            return self.checked("__call__", self(step), jax.ShapeDtypeStruct(h.shape[2:], h.dtype))
+
+        if jnp.ndim(step):
+            return live.update(jnp.add, h, jax.vmap(at)(jnp.arange(self.config.steps))[step])
+        vector = at(jnp.asarray(step))
         return live.update(lambda h: h + vector[None], h)
 
     def macs(self) -> int:

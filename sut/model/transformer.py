@@ -41,6 +41,8 @@ class VocabSpec(NamedTuple):
 class Transformer(nnx.Module):
     """The SUT, the dense UT or the untied Transformer, as the config says."""
 
+    packed_output: Any = None  # The output layer's kernel, from `sut.model.packing`.
+
     def __init__(self, config: ModelConfig, symbols: VocabSpec, *, rngs: nnx.Rngs) -> None:
         if config.segment_embedding and symbols.separator is None:
             raise ValueError("segment_embedding needs the id of a separator")
@@ -185,17 +187,12 @@ class Transformer(nnx.Module):
 
     def output_layer(self) -> Callable[[States, Live], Float[Array, "batch length choices"]]:
         """The function from states to logits. Get it outside a loop, since it transposes."""
-        kernel, dtype = self.output_weights.T, self.config.dtype
+        kernel = self.output_weights.T if self.packed_output is None else self.packed_output
+        dtype = self.config.dtype
         return jax.named_scope("output_layer")(lambda x, live: live.linear(x.astype(dtype), kernel))
 
-    def embed(
-        self,
-        ids: Ids,
-        key: Key = None,
-        start: Int[Array, ""] | int = 0,
-        positions: Ids | None = None,
-    ) -> States:
-        """`start` is the position of the first token, unless each token's is given."""
+    def embed(self, ids: Ids, key: Key = None, positions: Ids | None = None) -> States:
+        """Positions count from 0 along a row, unless each token's is given."""
         x = self.embedding(jnp.maximum(ids, 0))
         if self.config.segment_embedding:
             second: Bool[Array, "batch length"] = jnp.cumsum(ids == self.symbols.separator, 1) > 0
@@ -203,8 +200,8 @@ class Transformer(nnx.Module):
         if self.config.scale_embeddings:
             x *= self.config.width**0.5
         if self.config.absolute_positions:
-            table = sinusoids(start + jnp.arange(ids.shape[1]), self.config.width)
-            x += table[None] if positions is None else table[positions]
+            places = jnp.arange(ids.shape[1])[None] if positions is None else positions
+            x += sinusoids(places.ravel(), self.config.width).reshape(*places.shape, x.shape[2])
         return dropout(x, self.config.dropout, row_seeds(key, self.config.dropout, ids.shape))
 
     def _read_pairs(

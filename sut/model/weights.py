@@ -80,15 +80,6 @@ def refusing_assignments() -> Iterator[None]:
         _refuse("an attribute or a parameter")
 
 
-def cast_hidden_matrices(model: Transformer) -> Transformer:
-    """With each hidden matrix already in the type of its products. XLA would cast at each use."""
-    weights = weights_of(model)
-    for name, role in roles_of(model).items():
-        if role == "hidden":
-            weights[name] = weights[name].astype(model.config.dtype)
-    return with_weights(model, weights)
-
-
 def dotted(path: tuple[object, ...]) -> str:
     return ".".join(map(str, path))
 

@@ -128,7 +128,7 @@ def test_plain_attention_is_what_the_kernels_compute(kind):
         attended = attended._replace(relative=None, directions=normal(3, 9, 2, 2))
     elif kind == "cache":
         options |= {"start": 7, "causal": True, "dropout": 0, "seeds": None}
-        cache = {"keys": keys[0], "values": values[0], "newest": tuple(normal(2, 3, 1, 2, 4))}
+        cache = {"keys": keys[0], "values": values[0]}
         attended = attended._replace(**cache, entries=(seeds(3, 9) % 9).astype(np.int32))
     elif kind == "blocks":
         kernels = partial(Tiled, sizes=TileSizes(attention_block=4, short=1))

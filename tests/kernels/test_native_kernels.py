@@ -206,22 +206,56 @@ def test_attention_takes_grouped_heads_and_documents(causal):
     assert_close(*(both_passes(partial(attend, x), *arrays) for x in (Native, Reference)))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "causal", "window", "term"),
+    [
+        ("float32", 8, True, None, "relative"),
+        ("bfloat16", 40, True, 20, "relative"),
+        ("float32", 32, False, None, "relative"),
+        ("float32", 19, True, None, "directions"),
+    ],
+)
+def test_attention_reads_a_cache_in_place_at_each_rows_own_position(
+    dtype, head_dim, causal, window, term
+):
+    live, start = np.array([[1], [1], [0], [1], [1]], bool), np.array([[0], [16], [3], [49], [31]])
+    mask, entries = some(5, 50, 1)[..., 0], (seeds(5, 50) % 30).astype(np.int32)
+    terms = {"relative": normal(4, head_dim, 5), "directions": normal(5, 1, 2, 4)}
+    cache = jnp.asarray(normal(2, 30, 2, head_dim), dtype)
+    attended = Attended(*cache, mask, entries=entries, **{term: terms[term]})
+    arguments = (normal(5, 1, 3, 4, head_dim), attended, AttentionOptions(start, causal, window))
+    assert Native(live).fuses_attention(*arguments)
+    found = [jax.jit(lambda x=x: x(live).attend(*arguments))() for x in (Native, Reference)]
+    assert_close(*(keep_rows(live, x) for x in found))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_attention_reads_a_cache_in_place(dtype):
-    live, mask = np.ones((4, 1), bool), np.arange(20)[None].repeat(4, 0) <= 17
-    entries = np.random.default_rng(0).integers(30, size=(4, 20), dtype=np.int32)
-    cache, table = jnp.asarray(normal(2, 30, 2, 8), dtype), normal(4, 8, 5)
+def test_only_live_tokens_are_stored_and_only_within_the_cache(dtype):
+    live, entries = np.array([[1, 0], [1, 1]], bool), np.array([[4, 1], [0, 6]], np.int32)
+    cache, new = (tuple(jnp.asarray(normal(2, *x, 2, 3), dtype)) for x in ([6], [2, 2]))
+    found, expected = (x(live).store(cache, entries, new) for x in (Native, Reference))
+    np.testing.assert_array_equal(found, expected)
+    assert (found[1] != cache[1]).any((1, 2)).tolist() == [True, False, False, False, True, False]
 
-    def ours(q, newest):
-        attended = Attended(*cache, mask, table, entries, tuple(newest))
-        return Native(live).attend(q, attended, AttentionOptions(start=17, causal=True))
 
-    def expected(q, newest):
-        whole = cache.astype(float)[:, entries].at[:, :, 17:18].set(newest)
-        return plain_attention(q, *whole.repeat(2, axis=3), table, mask, 17, True, 0, None)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 5, 3), (23, 601, 330), (90, 64, 128)])
+def test_packed_weights_give_the_product_whatever_rows_share_it(rows, inputs, outputs, dtype):
+    x, kernel = (
+        jnp.asarray(y, dtype) for y in (normal(rows, 1, 1, inputs), normal(3, inputs, outputs))
+    )
+    chosen, gates = (seeds(rows, 1, 2) % 3).astype(np.int32), normal(rows, 1, 2)
+    layer = ExpertWeights(kernel.astype(float), normal(3, outputs))
 
-    arrays = (normal(4, 1, 3, 4, 8), normal(2, 4, 1, 2, 8))
-    assert_close(both_passes(ours, *arrays), both_passes(expected, *arrays))
+    def product(kernels, live, layer, x):
+        return kernels(live).map_experts(Experts([layer]), chosen, Pairs(x.astype(float), gates))
+
+    everyone, first = np.ones((rows, 1), bool), np.arange(rows)[:, None] == 0
+    packed = layer._replace(kernel=Native(everyone).pack(layer.kernel, dtype))
+    assert packed.kernel.array.dtype == dtype
+    found = product(Native, everyone, packed, x)
+    np.testing.assert_allclose(found, product(Reference, everyone, layer, x), atol=2e-4)
+    np.testing.assert_array_equal(found[0], product(Native, first, packed, x)[0])
 
 
 def looped(kernels, x, layer, table, scale, remat=False):

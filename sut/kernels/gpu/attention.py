@@ -53,7 +53,8 @@ def attend(
         attended = attended._replace(relative=None)  # The softmax ignores a term that all keys get.
     start, causal, window, dropout, seeds = options
     static = Options(tuning, causal, window, 0.0 if seeds is None else dropout)
-    return _attend(static, queries, attended, (live, jnp.full(1, start, jnp.int32), seeds))
+    starts = jnp.broadcast_to(jnp.asarray(start, jnp.int32), (len(queries), 1))
+    return _attend(static, queries, attended, (live, starts, seeds))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -169,7 +170,6 @@ def _inputs(
         None if attended.relative is None else attended.relative.astype(queries.dtype),
         seeds,
         attended.entries,
-        *(attended.newest or ()),
     )
 
 

@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
     mask: Any  # [batch, positions]
     order: Any  # [batch × length], with the live tokens first
     before: Any  # [batch × length + 1], the live tokens before each
-    start: Any  # [1], the position of each sequence's first query
+    start: Any  # [batch, 1], the position of each sequence's first query
     length: Any
     positions: Any
     pairs: Any  # batch × length × k
@@ -34,8 +34,6 @@ class Inputs(NamedTuple):
     relative: Any = None  # [heads, head_dim, offsets]
     seeds: Any = None  # [batch, length]
     entries: Any = None  # [batch, positions]
-    newest_key: Any = None  # [batch, 1, kv_heads, head_dim]
-    newest_value: Any = None
 
 
 @dataclass(frozen=True)
@@ -135,13 +133,6 @@ def load_keys(
     row = entry.to(tl.int64) * S.kv_heads + kv_head
     keys = load_rows(given.key, row, exists, 0, S.head_dim, S.dims)
     values = load_rows(given.value, row, exists, 0, S.head_dim, S.dims)
-    if given.newest_key is not None:
-        is_new = position == tl.load(given.start)
-        row = tl.zeros([S.columns], tl.int32) + head.sequence * S.kv_heads + kv_head
-        new_key = load_rows(given.newest_key, row, is_new, 0, S.head_dim, S.dims)
-        new_value = load_rows(given.newest_value, row, is_new, 0, S.head_dim, S.dims)
-        keys = tl.where(is_new[:, None], new_key, keys)
-        values = tl.where(is_new[:, None], new_value, values)
     return position, real, keys, values
 
 
@@ -257,13 +248,14 @@ def _partners(
 
 @triton.jit
 def _position(given: Inputs, head: Head, token: Vector) -> Vector:
-    return token - head.sequence * given.length + tl.load(given.start)
+    return token - head.sequence * given.length + tl.load(given.start + head.sequence)
 
 
 @triton.jit
 def _pair_at(given: Inputs, head: Head, position: Scalar, S: tl.constexpr) -> Scalar:
     """The first pair at this position or after it."""
-    token = tl.minimum(tl.maximum(position - tl.load(given.start), 0), given.length)
+    start = tl.load(given.start + head.sequence)
+    token = tl.minimum(tl.maximum(position - start, 0), given.length)
     return tl.load(given.before + head.sequence * given.length + token) * S.k
 
 

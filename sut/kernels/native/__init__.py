@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from sut.kernels import plain_attention
-from sut.kernels.attended import Attended, AttentionOptions, Queries
+from sut.kernels.attended import Attended, AttentionOptions, Entries, Queries
 from sut.kernels.cross_entropy import score_tokens
 from sut.kernels.derivatives import with_all_derivatives
 from sut.kernels.interface import Experts, ExpertWeights, Live, Pairs, summing
 from sut.kernels.loops import Loop
-from sut.kernels.native import attention
-from sut.kernels.native.linear import Settings, multiply
+from sut.kernels.native import attention, kv_cache
+from sut.kernels.native.linear import Panels, Settings, multiply
 from sut.kernels.native.loop import repeat_in_place
 from sut.kernels.native.rows import map_rows
 from sut.kernels.tiled import Tiled
@@ -60,6 +60,8 @@ class Native(Live):
     def attend(self, queries: Queries, attended: Attended, options: AttentionOptions) -> Queries:
         if not self.fuses_attention(queries, attended, options):
             return super().attend(queries, attended, options)
+        if attended.entries is not None:
+            return kv_cache.attend(self.mask, queries, attended, options)
 
         def blockwise(mask: Array, *arguments: Any) -> Queries:
             return Tiled(mask).attend(*arguments)
@@ -77,9 +79,19 @@ class Native(Live):
     def fuses_attention(
         self, queries: Queries, attended: Attended, options: AttentionOptions
     ) -> bool:
+        if attended.entries is not None:
+            return kv_cache.fits(queries, attended, options)
         if attention.fits(queries, attended, options):
             return True
         return Tiled(self.mask).fuses_attention(queries, attended, options)
+
+    def store(self, cache: Entries, entries: Int[Array, "batch length"], new: Entries) -> Entries:
+        if not kv_cache.can_store(cache):
+            return super().store(cache, entries, new)
+        return kv_cache.store(self.mask, cache, entries, new)
+
+    def pack(self, kernel: Float[Array, "*experts inputs outputs"], dtype: Any) -> Panels | None:
+        return Panels.of(kernel, dtype) if kernel.dtype == jnp.float32 else None
 
     def linear(
         self,

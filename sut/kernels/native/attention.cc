@@ -15,7 +15,7 @@ constexpr float kHidden = -1e30f;
 
 enum Input {
   kLive, kStart, kSeeds, kQueries, kKeys, kValues, kMask, kRelative, kDirections,
-  kEntries, kNewestKeys, kNewestValues, kDocuments, kInputCount,
+  kDocuments, kInputCount,
 };
 
 struct Problem {
@@ -46,21 +46,9 @@ struct Problem {
     Require(!geometric ||
                 (!offsets && inputs[kDirections].Is(Type::kFloat, {batch, length, 2, heads})),
             "directions to be [batch, length, 2, heads], and not to come with relative");
-    if (inputs[kEntries].absent()) {
-      Require(keys.Is(Type::kFloat, {batch, positions, kv_heads, dim}),
-              "keys to be [batch, positions, kv_heads, head_dim]");
-    } else {
-      Require(inputs[kEntries].Is(Type::kInt, {batch, positions}),
-              "entries to be [batch, positions]");
-      Require(keys.size > 0 && keys.Is(keys.type, {keys.shape[0], kv_heads, dim}) &&
-                  (keys.type == Type::kFloat || keys.type == Type::kBfloat16),
-              "keys to be [entries, kv_heads, head_dim]");
-    }
+    Require(keys.Is(Type::kFloat, {batch, positions, kv_heads, dim}),
+            "keys to be [batch, positions, kv_heads, head_dim]");
     Require(inputs[kValues].IsLike(keys), "values to be like keys");
-    for (const Input newest : {kNewestKeys, kNewestValues}) {
-      Require(inputs[newest].absent() || inputs[newest].Is(Type::kFloat, {batch, 1, kv_heads, dim}),
-              "newest to be [batch, 1, kv_heads, head_dim]");
-    }
     Require(inputs[kDocuments].absent() || inputs[kDocuments].Is(Type::kInt, {batch, positions}),
             "documents to be [batch, positions]");
     start = *inputs[kStart].As<std::int32_t>();
@@ -194,8 +182,9 @@ class Head {
     for (Size j = 0; j < filled_; ++j) {
       Store(documents_.at + j, Document(sequence, j));
       if ((real_.at[j] = mask[j])) {
-        ReadEntry(keys_[j], p_.inputs[kKeys], p_.inputs[kNewestKeys], sequence, j);
-        ReadEntry(values_[j], p_.inputs[kValues], p_.inputs[kNewestValues], sequence, j);
+        const Size place = ((sequence * p_.positions + j) * p_.kv_heads + kv_head_) * p_.dim;
+        Copy(keys_[j], p_.inputs[kKeys].As() + place, p_.dim);
+        Copy(values_[j], p_.inputs[kValues].As() + place, p_.dim);
       } else {
         Clear(keys_[j], p_.dim), Clear(values_[j], p_.dim);
       }
@@ -207,20 +196,6 @@ class Head {
   std::int32_t Document(Size sequence, Size position) const {
     const auto* all = p_.inputs[kDocuments].As<std::int32_t>();
     return all ? all[sequence * p_.positions + std::clamp<Size>(position, 0, p_.positions - 1)] : 0;
-  }
-
-  void ReadEntry(float* target, const Array& all, const Array& newest, Size sequence, Size j) const {
-    if (j == p_.start && newest.size) {
-      return Copy(target, newest.As() + (sequence * p_.kv_heads + kv_head_) * p_.dim, p_.dim);
-    }
-    Size entry = sequence * p_.positions + j;
-    if (const auto* entries = p_.inputs[kEntries].As<std::int32_t>()) {
-      entry = std::clamp<Size>(entries[entry], 0, all.shape[0] - 1);
-    }
-    const Size place = (entry * p_.kv_heads + kv_head_) * p_.dim;
-    if (all.type == Type::kFloat) return Copy(target, all.As() + place, p_.dim);
-    const std::uint16_t* halves = all.As<std::uint16_t>() + place;
-    for (Size d = 0; d < p_.dim; ++d) Store(target + d, std::uint32_t(halves[d]) << 16);
   }
 
   // Which keys, from j on, a query sees.
@@ -406,8 +381,6 @@ void AttentionGradient(const Call& call) {
   call.RequireCounts(kInputCount + 1, 5, 3);
   const Problem p(call);
   const std::vector<Array>&inputs = call.inputs, &results = call.results;
-  Require(!inputs[kEntries].size && !inputs[kNewestKeys].size && !inputs[kNewestValues].size,
-          "whole keys and values for a gradient");
   Require(inputs.back().IsLike(inputs[kQueries]), "y to be like queries");
   Require(results[0].IsLike(inputs[kQueries]) && results[1].IsLike(inputs[kKeys]) &&
               results[2].IsLike(inputs[kValues]) && results[3].IsLike(inputs[kRelative]) &&

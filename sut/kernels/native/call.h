@@ -61,6 +61,8 @@ void Linear(const Call& call);
 void LinearGradient(const Call& call);
 void Attention(const Call& call);
 void AttentionGradient(const Call& call);
+void CachedAttention(const Call& call);
+void StoreEntries(const Call& call);
 void Rows(const Call& call);
 
 }  // namespace sut

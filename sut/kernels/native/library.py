@@ -26,6 +26,8 @@ _KERNELS = (
     "linear_gradient",
     "attention",
     "attention_gradient",
+    "cached_attention",
+    "store",
     "rows",
     "allocate",
 )
@@ -46,6 +48,12 @@ def why_unavailable() -> str | None:
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]), platform="cpu")
     library.sut_limit_threads(cores_in_quota() or 0)
     return None
+
+
+@cache
+def panel_width() -> int:
+    """The columns that this CPU's products take at once."""
+    return ctypes.CDLL(str(_built())).sut_panel_width()
 
 
 @contextmanager

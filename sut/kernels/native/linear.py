@@ -1,7 +1,8 @@
 """A bank of linear experts on live tokens, through `linear.cc`."""
 
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from sut.kernels.arrays import keep_rows
 from sut.kernels.derivatives import with_all_derivatives
 from sut.kernels.interface import ExpertWeights
 from sut.kernels.native.calls import call
+from sut.kernels.native.library import panel_width
 
 Gates = Float[Array, "batch length k"] | None
 Chosen = Int[Array, "batch length k"] | None
@@ -20,6 +22,31 @@ class Settings(NamedTuple):
     bfloat16: bool  # Whether the factors may be rounded to it.
     clears_y: bool  # Whether dead tokens get zeros in the result,
     clears_dx: bool  # and in the gradient of `x`.
+
+
+@partial(jax.tree_util.register_dataclass, data_fields=["array"], meta_fields=["outputs"])
+@dataclass(frozen=True)
+class Panels:
+    """A kernel in the order in which `panels.cc` reads it. It has no gradient."""
+
+    array: Float[Array, "*experts panels units numbers"]
+    outputs: int
+
+    @classmethod
+    def of(cls, kernel: Float[Array, "*experts inputs outputs"], dtype: Any) -> Self:
+        *banks, inputs, outputs = kernel.shape
+        terms, width = 2 if jnp.dtype(dtype) == jnp.bfloat16 else 1, panel_width()
+        spare = [(0, 0)] * len(banks) + [(0, -inputs % terms), (0, -outputs % width)]
+        padded = jnp.pad(kernel.astype(jnp.bfloat16 if terms == 2 else jnp.float32), spare)
+        cut = padded.reshape(*banks, padded.shape[-2] // terms, terms, -1, width)
+        return cls(jax.lax.collapse(jnp.einsum("...utpc->...puct", cut), -2), outputs)
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, new_axis: None) -> Self:
+        """As a bank of one expert."""
+        return replace(self, array=self.array[new_axis])
 
 
 class _Inputs(NamedTuple):
@@ -40,12 +67,18 @@ def multiply(
     gates: Gates,
 ) -> Float[Array, "batch length #k outputs"]:
     """In float32. With gates, a token's `k` products are weighted and added."""
-    _check_shapes(_Inputs(mask, chosen, x, *layer, gates))
+    kernel, bias = layer
+    if not isinstance(kernel, Panels):
+        _check_shapes(_Inputs(mask, chosen, x, kernel, bias, gates))
+        kernel = jnp.asarray(kernel, jnp.float32)
     if gates is not None:
         x = jnp.broadcast_to(x, gates.shape + x.shape[3:])
-    floats = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), (x, *layer, gates))
+    x, bias, gates = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), (x, bias, gates))
     chosen = None if chosen is None else jnp.asarray(chosen, jnp.int32)
-    return with_all_derivatives(partial(_linear, settings), _plain, _Inputs(mask, chosen, *floats))
+    inputs = _Inputs(mask, chosen, x, kernel, bias, gates)
+    if isinstance(kernel, Panels):
+        return _forward(settings, inputs._replace(kernel=kernel.array), kernel.outputs)
+    return with_all_derivatives(partial(_linear, settings), _plain, inputs)
 
 
 def _check_shapes(inputs: _Inputs) -> None:
@@ -79,8 +112,14 @@ def _plain(inputs: _Inputs) -> Float[Array, "batch length #k outputs"]:
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _linear(settings: Settings, inputs: _Inputs) -> Float[Array, "batch length #k outputs"]:
+    return _forward(settings, inputs, inputs.kernel.shape[2])
+
+
+def _forward(
+    settings: Settings, inputs: _Inputs, outputs: int
+) -> Float[Array, "batch length #k outputs"]:
     k = 1 if inputs.chosen is None or inputs.gates is not None else inputs.chosen.shape[2]
-    y = jax.ShapeDtypeStruct((*inputs.mask.shape, k, inputs.kernel.shape[2]), jnp.float32)
+    y = jax.ShapeDtypeStruct((*inputs.mask.shape, k, outputs), jnp.float32)
     return call("linear", inputs, [y], [settings.clears_y, settings.bfloat16])[0]
 
 

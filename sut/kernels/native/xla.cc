@@ -111,6 +111,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sut_linear, Handler{Linear}, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sut_linear_gradient, Handler{LinearGradient}, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sut_attention, Handler{Attention}, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sut_attention_gradient, Handler{AttentionGradient}, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sut_cached_attention, Handler{CachedAttention}, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sut_store, Handler{StoreEntries}, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sut_allocate, Handler{Allocate}, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sut_rows, Handler{Rows}, Binding());
 

@@ -83,7 +83,8 @@ class DotProduct(NamedTuple):
         if self.pattern == "dense":
             return real & (j <= i)[:, None] if self.causal else real
         masks = patterns.masks(self.config, i, j, keys.length[:, None, None], self.causal)
-        return real & patterns.by_head(self.config, masks, self.layer).swapaxes(0, 1)
+        layer = self.layer if keys.layer is None else keys.layer[:, None, None]
+        return real & patterns.by_head(self.config, masks, layer).swapaxes(0, 1)
 
 
 def _with_places(read: KeyValues | KeyValueSlice) -> KeyValueSlice:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from sut.kernels.attended import Attended
+from sut.kernels.attended import Attended, Start
 
 
 class KeyValues(NamedTuple):
@@ -23,6 +23,7 @@ class KeyValueSlice(NamedTuple):
     memory: KeyValues
     places: Int[Array, "batch positions"]
     length: Int[Array, " batch"]  # Of the whole sequence.
+    layer: Int[Array, " batch"] | None = None  # In decoding, where rows are at different steps.
 
 
 class CacheView(NamedTuple):
@@ -31,3 +32,4 @@ class CacheView(NamedTuple):
     addresses: PyTree
     fetch: Callable[[Any], KeyValues | KeyValueSlice]
     in_cache: Attended | None = None  # The same, for a kernel that reads a KV cache in place.
+    start: Start = 0  # Where the query stands among those.

@@ -10,12 +10,12 @@ from jaxtyping import Array, Bool, Float
 
 from sut.config import AttentionConfig
 from sut.kernels import Live
-from sut.kernels.attended import Queries
+from sut.kernels.attended import Queries, Start
 from sut.model.attention.dot_product import DotProduct
 from sut.model.attention.key_values import CacheView, KeyValues
 from sut.model.attention.patterns import Layer
 from sut.model.attention.positions import PositionScheme
-from sut.model.attention.routes import Start, attend, positions_from
+from sut.model.attention.routes import attend, positions_from
 from sut.model.dropout import Key, row_seeds, split
 from sut.model.experts import ExpertLinear, dense
 from sut.model.parameters import linear
@@ -89,18 +89,21 @@ class AttentionSublayer(Sublayer):
 
         return self.forward(x, attend_to_memory, live, own_key)
 
-    @jax.named_scope("keys_and_values")
     def project_kv(
         self, x: States, live: Live, old: KeyValues | None = None, start: Start = 0
     ) -> KeyValues:
         """The keys and values of the live tokens of `x`. Other tokens keep their `old` ones."""
-        old = old or self.empty_kv(live.mask)
-        found = self.checked("keys_and_values", tuple(self.keys_and_values(x, live)), old[:2])
-        keys, values = (y.astype(self.dtype) for y in found)
-        keys, values = live.update(
-            _overwrite, [*old[:2]], [self._rotated(keys, live, start), values]
-        )
+        old, new = old or self.empty_kv(live.mask), self.new_kv(x, live, start)
+        keys, values = live.update(_overwrite, [*old[:2]], [*new[:2]])
         return KeyValues(keys, values, old.mask)
+
+    @jax.named_scope("keys_and_values")
+    def new_kv(self, x: States, live: Live, start: Start) -> KeyValues:
+        """The same, with anything at other tokens."""
+        like = jax.ShapeDtypeStruct((*live.mask.shape, *self.config.kv_shape), self.dtype)
+        found = self.checked("keys_and_values", tuple(self.keys_and_values(x, live)), (like, like))
+        keys, values = (y.astype(self.dtype) for y in found)
+        return KeyValues(self._rotated(keys, live, start), values, live.mask)
 
     def empty_kv(self, mask: Bool[Array, "batch positions"]) -> KeyValues:
         zeros = jnp.zeros((*mask.shape, *self.config.kv_shape), self.dtype)

@@ -1,5 +1,6 @@
 """Which tokens self-attention may see. A pattern is one or more masks."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, UInt32
 
@@ -8,8 +9,8 @@ from sut.config.masks import own_masks
 
 Places = Int[Array, "*#links"]
 # How many blocks ran before this one. The coda's count back from the end, with −1 the last, so
-# that their masks do not depend on the number of steps.
-Layer = Int[Array, ""] | int
+# that their masks do not depend on the number of steps. In decoding, each row has its own.
+Layer = Int[Array, ""] | Int[Array, "batch length"] | int
 
 
 def masks(
@@ -44,12 +45,15 @@ def masks(
 
 
 def by_head(
-    config: AttentionConfig, every: Bool[Array, " masks *links"], layer: Layer
+    config: AttentionConfig, every: Bool[Array, " masks *links"], layer: Places | int
 ) -> Bool[Array, "#heads *links"]:
-    """The mask of each head in this layer."""
+    """The mask of each head in this layer, or in the layer of each link."""
     match config.combine:
         case "turns":
-            return every[layer % len(every)][None]
+            turn = jnp.arange(len(every)).reshape(-1, *[1] * (every.ndim - 1))
+            return (
+                every & (turn == jax.lax.broadcast_to_rank(layer % len(every), every.ndim))
+            ).any(0, keepdims=True)
         case "union":
             return every.any(0, keepdims=True)
         case "heads":

@@ -4,10 +4,9 @@ from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
 
 from sut.kernels import Live
-from sut.kernels.attended import Attended, AttentionOptions
+from sut.kernels.attended import Attended, AttentionOptions, Start
 from sut.kernels.hashing import Seeds
 from sut.model.attention import banded
 from sut.model.attention.dot_product import Documents, DotProduct, Features, Position, Queries
@@ -15,7 +14,6 @@ from sut.model.attention.key_values import CacheView, KeyValues
 from sut.model.attention.relative import within_reach
 
 Memory = KeyValues | CacheView
-Start = Int[Array, ""] | int
 _OfTokens = tuple[Position, Seeds | None, Features, Documents]
 
 
@@ -32,7 +30,8 @@ def attend(
     attended = memory.in_cache if isinstance(memory, CacheView) else Attended(**memory._asdict())
     if attended is not None and _is_fusable(product):
         queries, attended, options = _for_kernel(product, q, attended, live, features)
-        options = options._replace(start=start, seeds=seeds)
+        place = memory.start if isinstance(memory, CacheView) else start
+        options = options._replace(start=place, seeds=seeds)
         if live.fuses_attention(queries, attended, options):
             return live.attend(queries, attended, options).astype(q.dtype)
     position, documents = positions_from(start, live), None

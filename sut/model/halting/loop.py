@@ -19,7 +19,7 @@ from sut.model.halting.truncation import repeat_truncated
 class Step(NamedTuple):
     """What a step function is given."""
 
-    number: Int[Array, ""]  # From 0.
+    number: Int[Array, "*tokens"]  # From 0. Only in decoding does each token have its own.
     h: Float[Array, "batch length width"]  # Each token's own state.
     s: Float[Array, "batch length width"]  # Its output so far, which other tokens attend to.
     live: Live
@@ -98,26 +98,21 @@ class HaltingLoop(nnx.Module):
         With `remat`, the backward pass keeps only each step's state, and redoes the rest.
         """
         live_of = kernels or select_kernels()
-        log_min_remaining = jnp.log1p(-jnp.asarray(threshold, float))
         max_depth = steps if limits is None else limits
         if unrolling:
             max_depth = jnp.minimum(max_depth, unrolling.steps)
 
         def live_mask(state: _State, _: Number) -> Mask:
-            # A token halts once remaining < 1 − threshold. A NaN stays live, so that it shows.
-            has_halted = state.halting.log_remaining < log_min_remaining
-            return mask & ~has_halted & (state.depth < max_depth)
+            return mask & ~self.has_halted(state.halting, threshold) & (state.depth < max_depth)
 
         def take_step(state: _State, number: Number, is_live: Mask) -> tuple[_State, PyTree]:
             old, live, changed = state.halting, live_of(is_live), mask & (state.depth == number)
             h, carry, record = function(Step(number, old.h, old.s, live, changed), state.carry)
-            logit = self.head and self.head(h, live)
-            new = live.update(self._apply_rule, old, h, logit)
+            new = self.advance(old, h, live)
             remaining = jnp.where(is_live, jnp.exp(old.log_remaining), 0)
             return _State(new, state.depth + is_live, carry), (remaining, record)
 
-        x = jnp.where(mask[..., None], x, 0)
-        halting = Halting(x, x, jnp.zeros(mask.shape), self.rule.start(x))
+        halting = self.begin(jnp.where(mask[..., None], x, 0))
         start = _State(halting, jnp.zeros(mask.shape, int), carry)
         loop = Loop(take_step, live_mask, steps, remat)
         if unrolling and unrolling.truncates(steps):
@@ -125,6 +120,17 @@ class HaltingLoop(nnx.Module):
         else:
             end, (remaining, records) = live_of(mask).repeat(loop, start)
         return Looped(self.rule.output(end.halting), remaining, end.depth, records, end.halting.s)
+
+    def begin(self, x: Float[Array, "batch length width"]) -> Halting:
+        return Halting(x, x, jnp.zeros(x.shape[:2]), self.rule.start(x))
+
+    def advance(self, old: Halting, h: Float[Array, "batch length width"], live: Live) -> Halting:
+        """Once a step has taken the live tokens to `h`."""
+        return live.update(self._apply_rule, old, h, self.head and self.head(h, live))
+
+    def has_halted(self, halting: Halting, threshold: Float[Array, ""] | float) -> Mask:
+        """`remaining < 1 − threshold`. A NaN stays live, so that it shows."""
+        return halting.log_remaining < jnp.log1p(-jnp.asarray(threshold, float))
 
     def _apply_rule(self, old: Halting, h: Float[Array, "rows width"], logit: Any) -> Halting:
         return self.rule.checked("update", self.rule.update(old, h.astype(old.h.dtype), logit), old)
