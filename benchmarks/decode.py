@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from benchmarks.timing import Case, Timer
 from benchmarks.workloads import Options, StackDepths, Workload
 from sut.config import DecodeConfig
-from sut.inference.search import beam_search
+from sut.inference.search import search
 from sut.model import Transformer
 from sut.model.transformer import Ids
 
@@ -33,6 +33,6 @@ def run(options: Options, timer: Timer) -> dict[str, Any]:
 
 def _decode(model: Transformer, source: Ids) -> tuple[Ids, StackDepths]:
     never_ends = jnp.ones(model.symbols.size, bool).at[model.symbols.end].set(False)
-    best, depths = beam_search(model, source, SEARCH, never_ends, model.config.threshold)
+    best, depths, *_ = search(model, source, SEARCH, never_ends, model.config.threshold)
     assert depths is not None
     return best.tokens, {"encoder": depths, "decoder": best.depths}

@@ -33,11 +33,12 @@ def answer_limits(
     return limits
 
 
-def longest_answer(decode: DecodeConfig, length: int) -> int:
-    """The room that answers to sources of up to this length need."""
+def decoded_positions(model: ModelConfig, decode: DecodeConfig, length: int) -> int:
+    """The room that a decoder needs for sources of up to this length, and their answers."""
+    given = 0 if "encoder" in model.stacks else length - 1
     if decode.max_new_tokens is not None:
-        return decode.max_new_tokens + 1
-    return int(decode.length_ratio * length) + decode.length_extra
+        return given + decode.max_new_tokens + 1
+    return given + int(decode.length_ratio * length) + decode.length_extra
 
 
 def too_long_advice(tokens: int) -> str:

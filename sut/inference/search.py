@@ -1,194 +1,320 @@
-"""Beam search, and sampling. With a beam of 1 the search is greedy."""
+"""The decoding loop, with continuous batching of sequences and of depths.
 
+Prompts wait in a queue, and each takes a slot as one comes free. In a round, new tokens pass the
+prelude, all looping tokens take some steps together, and the slots whose tokens have halted choose
+their next ones. No slot's answer depends on any other.
+"""
+
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from sut.config import DecodeConfig
-from sut.data.lengths import answer_limits, longest_answer
-from sut.inference.sampling import sample
-from sut.kernels import Kernels, Live, select_kernels
+from sut.data.lengths import answer_limits, decoded_positions
+from sut.inference.beams import Beams, Hypotheses, Outcome
+from sut.inference.next_tokens import Rules, Turn, next_tokens
+from sut.inference.stops import BEFORE_SPACE, EMPTY
+from sut.kernels import Kernels, select_kernels
+from sut.kernels.arrays import select_rows
 from sut.model import PADDING, Transformer
-from sut.model.decoding import CachedDecoder, KVCache
-from sut.model.weights import cast_hidden_matrices
+from sut.model.cost import count_macs
+from sut.model.decoding import CachedDecoder, DecoderState, Threshold
+from sut.model.packing import Packed, pack, with_packed
 
-TOKENS_PER_DECISION = 8  # On a GPU, the host must wait for each decision to go on.
+TOKENS_PER_DECISION = 12  # On a GPU, the host must wait for each decision to go on.
+_TOKENS_PER_ADMISSION = 2048  # Prompts are read in batches of about so many.
 
 
-class Hypotheses(NamedTuple):
-    tokens: Int[Array, "batch *beam positions"]  # With the end token, then padding.
-    depths: Int[Array, "batch *beam positions"]  # The steps that went into each of those tokens.
-    log_probability: Float[Array, " batch *beam"]  # −inf marks an empty place in the beam.
+class Queue(NamedTuple):
+    source: Int[Array, "prompts length"]  # A row of padding gets no answer.
+    seeds: Int[Array, " prompts"]
+    needs_space: Bool[Array, " prompts"]  # Whether the answer must begin with one.
 
 
 class Found(NamedTuple):
     best: Hypotheses
-    source_depths: Int[Array, "batch length"] | None
+    source_depths: Int[Array, "prompts length"] | None
     # The answer reached the length limit, or won only because a likelier one was cut off there.
-    truncated: Bool[Array, " batch"]
-    searched: Int[Array, "batch beam positions"]  # The steps run in each place of the beam.
+    truncated: Bool[Array, " prompts"]
+    searched: Int[Array, "prompts beam positions"]  # The steps run in each place of the beam.
     nbest: Hypotheses  # Best first.
 
 
-class _Search(NamedTuple):
-    position: Int[Array, ""]
-    last: Int[Array, "batch beam"]
-    open: Hypotheses
-    cache: KVCache
-    ended: Hypotheses  # The best so far, in order.
-    scores: Float[Array, "batch nbest"]
-    cut_off: Float[Array, " batch"]  # The log-probability of the likeliest that was made to end.
-    searched: Int[Array, "batch beam positions"]
+class _Slots(NamedTuple):
+    prompt: Int[Array, " slots"]  # Its place in the queue, or past the end.
+    position: Int[Array, " slots"]
+    turn: Turn  # By slot.
+    limit: Int[Array, " slots"]
+    has_new_tokens: Bool[Array, " slots"]  # The decoder has yet to begin them.
+    beams: Beams
 
 
-def beam_search(
-    model: Transformer,
-    source: Int[Array, "batch length"],
-    config: DecodeConfig,
-    allowed: Bool[Array, " vocabulary"],
-    threshold: Float[Array, ""] | float,
-    kernels: Kernels | None = None,
-) -> tuple[Hypotheses, Int[Array, "batch length"] | None]:
-    """The answers of `search`, and the source's depths."""
-    found = search(model, source, config, allowed, threshold, kernels)
-    return found.best, found.source_depths
+class SearchState(NamedTuple):
+    admitted: Int[Array, " 1"]  # How many prompts have left the queue.
+    slots: _Slots
+    decoder: DecoderState
+    outcomes: Outcome  # By prompt, of those that have left their slots.
+    source_depths: Int[Array, "prompts length"]
+
+
+class Search:
+    """Answers a queue in `slots` slots. Call `advance` on `start` until it `is_done`."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        packed: Packed,
+        queue: Queue,
+        slots: int,
+        config: DecodeConfig,
+        rules: Rules,
+        threshold: Threshold,
+        kernels: Kernels,
+    ) -> None:
+        assert model.symbols.end is not None
+        self.model, self.queue, self.slots, self.end = model, queue, slots, model.symbols.end
+        self.config, self.rules, self.threshold, self.kernels = config, rules, threshold, kernels
+        self.beam, self.has_encoder = config.hypotheses, "encoder" in model.config.stacks
+        self.positions = decoded_positions(model.config, config, queue.source.shape[1])
+        self.lengths = (queue.source != PADDING).sum(1)
+        self.queued = jnp.where(self.lengths > 0, jnp.arange(len(self.lengths)) + 1, 0).max()
+        self.group = min(slots, max(1, _TOKENS_PER_ADMISSION // queue.source.shape[1]))
+        packed_model = with_packed(model, packed)
+        self.output_layer = packed_model.output_layer()
+        self.decoder = CachedDecoder(packed_model.decoder, kernels, threshold, self.beam)
+
+    def start(self) -> SearchState:
+        prompts, length = self.queue.source.shape
+        slots = self._new_slots(jnp.full(self.slots, prompts), jnp.zeros((self.slots, 0), int))
+        decoder = self.decoder.empty(
+            self.slots, self.positions, length if self.has_encoder else None
+        )
+        outcomes = Outcome.blank(prompts, self.config, self.positions)
+        return SearchState(
+            jnp.zeros(1, int), slots, decoder, outcomes, jnp.zeros((prompts, length), int)
+        )
+
+    def advance(self, state: SearchState, rounds: Int[Array, ""] | int) -> SearchState:
+        """At most so many rounds or, on a GPU, so many times `TOKENS_PER_DECISION` tokens."""
+        Now = tuple[SearchState, Int[Array, ""]]
+
+        def has_work(now: Now) -> Bool[Array, ""]:
+            return self._anyone(~self.is_done(now[0])) & (now[1] > 0)
+
+        def goes_on(now: Now) -> Bool[Array, ""]:
+            return has_work(now) & ~self._should_admit(now[0])
+
+        def admit_and_decode(now: Now) -> Now:
+            state = jax.lax.while_loop(self._should_admit, self._admit, now[0])
+            return jax.lax.while_loop(
+                goes_on, lambda x: (self._rounds(x[0]), x[1] - 1), (state, now[1])
+            )
+
+        return jax.lax.while_loop(has_work, admit_and_decode, (state, jnp.asarray(rounds, int)))[0]
+
+    def is_done(self, state: SearchState) -> Bool[Array, ""]:
+        return (state.admitted[0] >= self.queued) & ~state.slots.beams.is_open.any()
+
+    def found(self, state: SearchState) -> Found:
+        """A lone decoder's `depths` begin with those of the prompt."""
+        ended, cut_off, searched = self._outcomes(state)
+        ended = ended._replace(tokens=self._answers(ended.tokens, self.lengths))
+        best = jax.tree.map(lambda x: x[:, 0], ended)
+        reached = (best.tokens != PADDING).sum(1) >= self._limits(self.lengths)
+        truncated = (self.lengths > 0) & (reached | (cut_off > best.log_probability))
+        return Found(
+            best, state.source_depths if self.has_encoder else None, truncated, searched, ended
+        )
+
+    def settled(self, state: SearchState) -> Int[Array, "slots positions"]:
+        """Of each slot's answer, the first tokens that no further search can change."""
+        beams = state.slots.beams
+        tokens, _, log_p = jax.tree.map(
+            lambda *x: jnp.concatenate(x, 1), beams.open, beams.outcome.ended
+        )
+        is_real = (log_p > -jnp.inf)[..., None]
+        highest = tokens.max(1, where=is_real, initial=PADDING)
+        differ = (is_real & (tokens != highest[:, None])).any(1).cumsum(1) > 0
+        lengths = self.lengths.at[state.slots.prompt].get(mode="fill", fill_value=0)
+        return self._answers(jnp.where(differ, PADDING, highest)[:, None], lengths)[:, 0]
+
+    def _should_admit(self, state: SearchState) -> Bool[Array, ""]:
+        """Reading prompts takes all the weights, so it waits until some slots are free."""
+        waiting, free = self.queued - state.admitted[0], (~state.slots.beams.is_open.any(1)).sum()
+        enough = jnp.minimum(waiting, min(self.group, math.ceil(self.slots / 4)))
+        return self._anyone((waiting > 0) & (free >= enough))
+
+    def _admit(self, state: SearchState) -> SearchState:
+        is_free, prompts = ~state.slots.beams.is_open.any(1), len(self.lengths)
+        (places,) = jnp.nonzero(is_free, size=self.group, fill_value=self.slots)
+        prompt = state.admitted + jnp.arange(self.group)
+        is_taken = (places < self.slots) & (prompt < self.queued)
+        places, prompt = (
+            jnp.where(is_taken, places, self.slots),
+            jnp.where(is_taken, prompt, prompts),
+        )
+        source = self.queue.source.at[prompt].get(mode="fill", fill_value=PADDING)
+
+        reader = CachedDecoder(self.model.decoder, self.kernels, self.threshold, self.beam)
+        if self.has_encoder:
+            encoded = self.model.encode(source, threshold=self.threshold, kernels=self.kernels)
+            decoder, depths = reader.with_sources(state.decoder, places, encoded), encoded.depth
+        else:  # The last token of a prompt is left to be the first input.
+            before = jnp.pad(source[:, 1:] != PADDING, ((0, 0), (0, 1)))
+            decoder, depths = reader.with_prompts(
+                state.decoder, places, self.model.embed(source), before
+            )
+        new = self._new_slots(prompt, depths[:, :0] if self.has_encoder else depths)
+        return SearchState(
+            state.admitted + is_taken.sum(),
+            _set_rows(state.slots, places, new),
+            decoder,
+            self._outcomes(state),
+            _set_rows(state.source_depths, prompt, depths),
+        )
+
+    def _new_slots(self, prompt: Int[Array, " batch"], depths: Int[Array, "batch read"]) -> _Slots:
+        source, seed, needs_space = jax.tree.map(
+            lambda x: x.at[prompt].get(mode="clip"), self.queue
+        )
+        lengths = self.lengths.at[prompt].get(mode="fill", fill_value=0)
+        position, first = self._given(lengths), jnp.full(len(prompt), self.model.symbols.start)
+        if not self.has_encoder:
+            first = source[jnp.arange(len(prompt)), position].astype(int)
+        # Only running text keeps a space that opens an answer.
+        stop_state = jnp.where(
+            needs_space | ~jnp.asarray(self.rules.may_go_on), BEFORE_SPACE, EMPTY
+        )
+        depths = jnp.pad(depths, ((0, 0), (0, self.positions - depths.shape[1])))
+        beams = Beams.started(self.config, first, stop_state, depths, lengths > 0)
+        limit = self._limits(lengths)
+        turn = Turn(jnp.ones_like(limit), limit <= 1, needs_space, seed)
+        return _Slots(prompt, position, turn, limit, lengths > 0, beams)
+
+    def _rounds(self, state: SearchState) -> SearchState:
+        """On a GPU, once nothing is open, further rounds change nothing and cost only launches."""
+        if not self._on_device:
+            return self._round(state)
+        rounds = math.ceil(TOKENS_PER_DECISION * self._most_passes / self._fixed_passes)
+        return jax.lax.fori_loop(0, rounds, lambda _, state: self._round(state), state)
+
+    def _round(self, state: SearchState) -> SearchState:
+        slots, is_open = state.slots, state.slots.beams.is_open
+        position = slots.position.repeat(self.beam)[:, None]
+        x = self.model.embed(slots.beams.last.reshape(-1, 1), positions=position)
+        begins = (is_open & slots.has_new_tokens[:, None]).reshape(-1, 1)
+        decoder = self._passes(
+            self.decoder.begin(state.decoder, x, position, begins), is_open.any(1)
+        )
+
+        # A beam waits for all its hypotheses, but not for other beams.
+        is_ready = is_open.any(1) & ~self._by_slot(decoder.looping).any(1)
+        live = self.kernels((is_open & is_ready[:, None]).reshape(-1, 1))
+        states, decoder = self.decoder.finish(decoder, live.mask)
+        turn = jax.tree.map(lambda x: x.repeat(self.beam), slots.turn)
+        choice = (self.rules, self.config, self.end)
+        options = next_tokens(self.output_layer(states, live), live, turn, *choice)
+        counts = (self._by_slot(decoder.depth), slots.position, slots.turn.written, slots.limit)
+        beams, parent = slots.beams.grown(options, *counts, *choice)
+        if self.beam > 1:
+            rows = self._by_slot(jnp.arange(len(position)))
+            order = jnp.where(is_ready[:, None], rows[:, :1] + parent, rows)
+            decoder = decoder._replace(cache=decoder.cache.reordered(order.ravel()))
+
+        written = slots.turn.written + 1
+        turn = Turn(written, written >= slots.limit, jnp.zeros_like(is_ready), slots.turn.seed)
+        grown = slots._replace(position=slots.position + 1, turn=turn, beams=beams)
+        slots = select_rows(is_ready, grown, slots)._replace(has_new_tokens=is_ready)
+        return state._replace(slots=slots, decoder=decoder)
+
+    def _passes(self, decoder: DecoderState, is_busy: Bool[Array, " slots"]) -> DecoderState:
+        """Until the slots that wait have lost as much time as it takes to serve them."""
+        if self._on_device or not self.model.config.tied:
+            return jax.lax.fori_loop(0, self._fixed_passes, self.decoder.step, decoder)
+        patience = self._round_cost * is_busy.sum() if self._mixes_depths else jnp.inf
+
+        def goes_on(now: tuple[DecoderState, Array, Array]) -> Bool[Array, ""]:
+            return self._anyone(now[0].looping.any() & (now[2] < patience))
+
+        def take_step(now: tuple[DecoderState, Array, Array]) -> tuple[DecoderState, Array, Array]:
+            decoder = self.decoder.step(now[1], now[0])
+            waiting = is_busy & ~self._by_slot(decoder.looping).any(1)
+            return decoder, now[1] + 1, now[2] + waiting.sum()
+
+        return jax.lax.while_loop(goes_on, take_step, (decoder, jnp.int32(0), jnp.int32(0)))[0]
+
+    @property
+    def _round_cost(self) -> float:
+        """Of the prelude, the coda and the output layer, in passes. Each reads its weights once."""
+        config, symbols = self.model.config, self.model.symbols
+        one, two = (count_macs(config, symbols, {"decoder": np.array([[n]])}) for n in (1, 2))
+        return one / (two - one) - 1
+
+    @property
+    def _mixes_depths(self) -> bool:
+        config = self.model.config
+        return (config.halting or config.log_steps) and self.decoder.mixes_steps
+
+    @property
+    def _most_passes(self) -> int:
+        return self.model.config.steps if self.model.config.tied else 1
+
+    @property
+    def _fixed_passes(self) -> int:
+        """In each round, where the host is not to decide. It is best for half the steps halted."""
+        most = self._most_passes
+        if not self._mixes_depths:
+            return most
+        return math.ceil(most / max(1, round(math.sqrt(most / self._round_cost))))
+
+    @property
+    def _on_device(self) -> bool:
+        return self.kernels(jnp.ones((1, 1), bool)).skips_on_device
+
+    def _anyone(self, wish: Bool[Array, ""]) -> Bool[Array, ""]:
+        """Devices that share experts must all take the same turns."""
+        return self.kernels(wish[None, None]).anyone()
+
+    def _outcomes(self, state: SearchState) -> Outcome:
+        return _set_rows(state.outcomes, state.slots.prompt, state.slots.beams.outcome)
+
+    def _answers(self, tokens: Int[Array, "batch beam positions"], lengths: Array) -> Array:
+        places = self._given(lengths)[:, None, None] + jnp.arange(self.positions)[None, None]
+        return jnp.take_along_axis(tokens, places, axis=2, fill_value=PADDING)
+
+    def _given(self, lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
+        """The decoder's positions before the one that gives an answer's first token."""
+        return 0 * lengths if self.has_encoder else jnp.maximum(lengths - 1, 0)
+
+    def _limits(self, lengths: Int[Array, " batch"]) -> Int[Array, " batch"]:
+        limits = answer_limits(self.model.config, self.config, lengths)
+        return jnp.minimum(limits, self.positions - self._given(lengths))
+
+    def _by_slot(self, rows: Array) -> Array:
+        return rows.reshape(self.slots, self.beam)
 
 
 def search(
     model: Transformer,
-    source: Int[Array, "batch length"],
+    source: Int[Array, "prompts length"],
     config: DecodeConfig,
     allowed: Bool[Array, " vocabulary"],
     threshold: Float[Array, ""] | float,
     kernels: Kernels | None = None,
-    seeds: Int[Array, " batch"] | None = None,
-    may_go_on: bool = False,
+    slots: int | None = None,
 ) -> Found:
-    """Each row's answer with the highest `log p / length ** penalty`.
-
-    Each position takes the `beam` likeliest continuations, and those that end leave the beam.
-    A row stops once nothing open can beat its best answer, so rows do not affect one another.
-
-    With a temperature, each position draws one continuation by the row's seed. The end token that
-    comes at the limit costs nothing if it is not `allowed`, or if the text `may_go_on` past it.
-
-    A lone decoder first reads the source in one pass. Its answer's `depths` begin with those
-    positions, and there are no others for the source.
-    """
-    batch, beam, end = len(source), config.hypotheses, model.symbols.end
-    assert end is not None
-    positions, nbest = longest_answer(config, source.shape[1]), config.nbest or 1
-    lengths = (source != PADDING).sum(1)
-    limit = jnp.minimum(answer_limits(model.config, config, lengths), positions)
-    kernels = kernels or select_kernels(model.config.kernels)
-    on_device = kernels(source != PADDING).skips_on_device
-    model = cast_hidden_matrices(model) if on_device else model
-    if "encoder" in model.config.stacks:
-        encoded = model.encode(source, threshold=threshold, kernels=kernels)
-        decoder = CachedDecoder(model.decoder, encoded, beam, kernels)
-        first, given = jnp.full(batch, model.symbols.start), jnp.zeros(batch, int)
-        cache, read = decoder.empty_cache(positions), jnp.zeros((batch, 0), int)
-    else:
-        encoded, decoder = None, CachedDecoder(model.decoder, None, batch * beam, kernels)
-        given = jnp.maximum(lengths - 1, 0)  # The last token of the source is the first input.
-        first, positions = _take(source, given[:, None])[:, 0], positions + source.shape[1] - 1
-        before = jnp.arange(source.shape[1])[None] < given[:, None]
-        cache, read = decoder.prefill(model.embed(source), before, positions, threshold)
-    output_layer = model.output_layer()
-
-    def penalised(log_probability: Array, length: Array) -> Array:
-        return log_probability / length.astype(float) ** config.length_penalty
-
-    def possible(logits: Float[Array, "rows choices"], must_end: Bool[Array, " rows"]) -> Array:
-        log_p, is_end = jax.nn.log_softmax(logits), (jnp.arange(len(allowed)) == end)[None]
-        forced = jnp.where(is_end, jnp.where(allowed[end] & (not may_go_on), log_p, 0), -jnp.inf)
-        return jnp.where(must_end[:, None], forced, jnp.where(allowed[None], log_p, -jnp.inf))
-
-    def likeliest(logits: Float[Array, "rows choices"], must_end: Bool[Array, " rows"]) -> Any:
-        return list(jax.lax.top_k(possible(logits, must_end), min(beam, len(allowed))))
-
-    def continuations(logits: Array, live: Live, written: Int[Array, " batch"]) -> Any:
-        """For each hypothesis, the log-probabilities and tokens of those worth a look."""
-        must_end = jnp.repeat(written >= limit, beam)[:, None]
-        if not config.temperature:
-            return live.map(likeliest, logits, must_end)
-        assert seeds is not None
-        log_p = live.map(possible, logits, must_end)[:, 0]
-        drawn = sample(log_p, config, seeds, written)[:, None]
-        return _take(log_p, drawn), drawn
-
-    def advance(state: _Search) -> _Search:
-        position = state.position
-        written = position + 1 - given  # Tokens of the answer, with the one chosen now.
-        waits = (written < 1)[:, None]  # Its prompt is longer than the shortest.
-        is_live = ((state.open.log_probability > -jnp.inf) & ~waits).reshape(-1, 1)
-        x = model.embed(state.last.reshape(-1, 1), start=position)
-        step, live = decoder.extend(x, is_live, position, state.cache, threshold), kernels(is_live)
-        log_p, options = continuations(output_layer(step.states, live), live, written)
-
-        totals = state.open.log_probability[..., None] + log_p.reshape(batch, beam, -1)
-        total, choice = jax.lax.top_k(totals.reshape(batch, -1), beam)
-        last, parent = _take(options.reshape(batch, -1), choice), choice // totals.shape[2]
-        total = jnp.where(waits, state.open.log_probability, total)
-        last = jnp.where(waits, state.last, last)
-        ends, depth = (last == end) & ~waits, step.depth.reshape(batch, beam)
-        tokens = _take(state.open.tokens, parent).at[..., position].set(last)
-        depths = _take(state.open.depths.at[..., position].add(depth), parent)
-        grown = Hypotheses(tokens, depths, total)
-
-        new_scores = jnp.where(ends, penalised(total, written[:, None]), -jnp.inf)
-        scores, kept = jax.lax.top_k(jnp.hstack([state.scores, new_scores]), nbest)
-        ended = jax.tree.map(lambda *x: _take(jnp.concatenate(x, 1), kept), state.ended, grown)
-
-        # A log-probability only falls, so a score can rise only by growing to the limit.
-        hopeful = ~ends & (penalised(total, limit[:, None]) > scores[:, -1:])
-        still_open = grown._replace(log_probability=jnp.where(hopeful, total, -jnp.inf))
-        cache = step.cache.reordered((parent + beam * jnp.arange(batch)[:, None]).ravel())
-        cut_off = jnp.where(written == limit, state.open.log_probability.max(1), state.cut_off)
-        searched = state.searched.at[..., position].add(depth)
-        return _Search(position + 1, last, still_open, cache, ended, scores, cut_off, searched)
-
-    def blank(places: int) -> Hypotheses:
-        shape = (batch, places, positions)
-        return Hypotheses(
-            jnp.full(shape, PADDING), jnp.zeros(shape, int), jnp.full(shape[:2], -jnp.inf)
-        )
-
-    empty = blank(beam)
-    first_open = empty._replace(
-        depths=empty.depths.at[:, 0, : read.shape[1]].set(read),
-        log_probability=empty.log_probability.at[:, 0].set(jnp.where(lengths > 0, 0, -jnp.inf)),
-    )
-    start = _Search(
-        position=given.min(where=lengths > 0, initial=source.shape[1] - 1),
-        last=jnp.broadcast_to(first[:, None], (batch, beam)).astype(int),
-        open=first_open,
-        cache=cache,
-        ended=blank(nbest),
-        scores=jnp.full((batch, nbest), -jnp.inf),
-        cut_off=jnp.full(batch, -jnp.inf),
-        searched=first_open.depths,
-    )
-    # Once nothing is open, further tokens change nothing and cost only their launches.
-    at_once = TOKENS_PER_DECISION if on_device else 1
-    found = jax.lax.while_loop(
-        lambda state: kernels(state.open.log_probability > -jnp.inf).anyone(),
-        lambda state: jax.lax.fori_loop(0, at_once, lambda _, state: advance(state), state),
-        start,
-    )
-    ended = found.ended
-    if encoded is None:
-        answer = given[:, None, None] + jnp.arange(positions)[None, None]
-        tokens = jnp.take_along_axis(ended.tokens, answer, axis=2, fill_value=PADDING)
-        ended = ended._replace(tokens=tokens)
-    best = jax.tree.map(lambda x: x[:, 0], ended)
-    reached = (best.tokens != PADDING).sum(1) >= limit
-    truncated = (lengths > 0) & (reached | (found.cut_off > best.log_probability))
-    return Found(best, None if encoded is None else encoded.depth, truncated, found.searched, ended)
+    """A whole beam search as one function, by default with a slot for each source."""
+    kernels, zeros = kernels or select_kernels(model.config.kernels), jnp.zeros(len(source), int)
+    queue, packed = Queue(jnp.asarray(source), zeros, zeros > 0), pack(model, kernels)
+    rules, slots = Rules(jnp.asarray(allowed)), slots or len(source)
+    whole = Search(model, packed, queue, slots, config, rules, threshold, kernels)
+    return whole.found(whole.advance(whole.start(), jnp.iinfo(jnp.int32).max))
 
 
-def _take(x: Array, index: Int[Array, "batch chosen"]) -> Array:
-    """From each row of `x`, the entries that its row of `index` names."""
-    return x[jnp.arange(len(x))[:, None], index]
+def _set_rows(old: PyTree, places: Int[Array, " rows"], new: PyTree) -> Any:
+    """A place past the end is skipped."""
+    return jax.tree.map(lambda x, rows: x.at[places].set(rows, mode="drop"), old, new)

@@ -11,7 +11,7 @@ import pytest
 from sut.config import DecodeConfig
 from sut.inference import search as searching
 from sut.inference.sampling import sample
-from sut.inference.search import beam_search
+from sut.kernels import select_kernels
 from sut.model import PADDING, VocabSpec
 from sut.model.decoding import CachedDecoder
 from sut.model.weights import abstract_model
@@ -43,6 +43,15 @@ MODELS = {
         "attention": {"heads": 2, "kv_heads": 1, "head_dim": 4, "positions": "rotary"},
         "feed_forward": {"hidden": 12},
     },
+    "adapters, experts, biases, learned steps, prelude, coda": {
+        "adapter_rank": 2,
+        "steps": 3,
+        "prelude": 1,
+        "coda": 1,
+        "step_embedding": "learned",
+        "attention": {"experts": 2, "heads": 2, "head_dim": 4, "positions": "none"},
+    },
+    "adapters, relative": {**DENSE, "adapter_rank": 2, "steps": 3},
     "convergence": {**DENSE, "halting_rule": "convergence", "norm": "pre"},
     "injection, step embedding, copy gate, geometric": {
         "attention": {"heads": 2, "head_dim": 4, "positions": "geometric"},
@@ -69,19 +78,29 @@ def teacher_forced(model, source, target, threshold):
 
 @jax.jit
 def token_by_token(model, source, target, threshold):
-    decoder = CachedDecoder(model.decoder, model.encode(source, threshold=threshold))
+    """Each row goes on as soon as its token halts, so one pass has rows at different steps."""
+    decoder, (rows, length) = (
+        CachedDecoder(model.decoder, select_kernels(), threshold, 1),
+        target.shape,
+    )
+    state = decoder.empty(rows, length, source.shape[1])
+    state = decoder.with_sources(state, jnp.arange(rows), model.encode(source, threshold=threshold))
+    previous, lengths = jnp.pad(target, ((0, 0), (1, 0))), (target != PADDING).sum(1, keepdims=True)
 
-    def advance(state, position):
-        previous, cache = state
-        token = target[:, position, None]
-        x = model.embed(previous, start=position)
-        step = decoder.extend(x, token != PADDING, position, cache, threshold)
-        log_p = jax.nn.log_softmax(model.embedding.attend(step.states))
-        return (token, step.cache), (log_p[:, 0], step.depth[:, 0])
+    def advance(now):
+        state, position, log_p, depths = now
+        x = model.embed(jnp.take_along_axis(previous, position, 1), positions=position)
+        state = decoder.begin(state, x, position, ~state.looping & (position < lengths))
+        passes = model.config.steps if model.config.tied and not decoder.mixes_steps else 1
+        state = jax.lax.fori_loop(0, passes, decoder.step, state)
+        is_ready = ~state.looping & (position < lengths)
+        output, state = decoder.finish(state, is_ready)
+        at = jnp.arange(rows)[:, None], jnp.where(is_ready, position, length)
+        log_p = log_p.at[at].set(jax.nn.log_softmax(model.embedding.attend(output)))
+        return state, position + is_ready, log_p, depths.at[at].set(state.depth)
 
-    start = (jnp.zeros((len(source), 1), int), decoder.empty_cache(target.shape[1]))
-    _, by_position = jax.lax.scan(advance, start, jnp.arange(target.shape[1]))
-    return tuple(x.swapaxes(0, 1) for x in by_position)
+    start = (state, 0 * lengths, jnp.zeros((rows, length, 6)), jnp.zeros((rows, length), int))
+    return jax.lax.while_loop(lambda now: (now[1] < lengths).any(), advance, start)[2:]
 
 
 @pytest.mark.slow
@@ -98,9 +117,16 @@ def test_cached_decoding_gives_the_log_probabilities_of_teacher_forcing(name):
     assert mixed_depths or name == "Transformer"
 
 
+@pytest.mark.slow
+def test_only_an_adapted_relative_table_keeps_rows_at_one_step():
+    names = [name for name in MODELS if name.startswith("adapters")]
+    decoders = [CachedDecoder(model_of(x).decoder, select_kernels(), 0.5, 1) for x in names]
+    assert [decoder.mixes_steps for decoder in decoders] == [True, True, False]
+
+
 @partial(jax.jit, static_argnames="config")
 def search(model, source, config):
-    return beam_search(model, source, config, jnp.asarray(ALLOWED), 0.7)[0]
+    return searching.search(model, source, config, ALLOWED, 0.7).best
 
 
 def forced_scores(model, source, targets):
@@ -151,9 +177,22 @@ def test_a_sentence_is_decoded_the_same_alone_and_in_a_batch():
         assert alone[alone != PADDING].tolist() == [t for t in together.tokens[row] if t != PADDING]
 
 
-@partial(jax.jit, static_argnames="config")
-def whole_search(model, source, config):
-    return searching.search(model, source, config, jnp.asarray(ALLOWED), 0.7)
+@partial(jax.jit, static_argnames=("config", "slots"))
+def whole_search(model, source, config, slots=None):
+    return searching.search(model, source, config, ALLOWED, 0.7, slots=slots)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["encoder-decoder", "decoder"])
+def test_prompts_that_wait_for_a_slot_get_the_answers_of_one_at_a_time(layout):
+    config = small_config(**MODELS["pre-norm UT"] | {"halting_bias": -4}, layout=layout, steps=6)
+    model = randomised(abstract_model(config, VocabSpec(6, start=0, end=END)))
+    decode = DecodeConfig(beam=2, length_penalty=2, length_extra=2)
+    sources = random_ids([9, 2, 0, 4, 1, 7, 3, 3, 8, 1, 5, 0], 9)
+    alone, order = whole_search(model, sources, decode, 1), np.roll(np.arange(12), 5)[::-1]
+    assert len(np.unique(alone.best.depths)) > 3
+    found = whole_search(model, sources[order], decode, 5)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b[order], atol=1e-5), found, alone)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from sut.config import DecodeConfig
-from sut.inference.search import beam_search
+from sut.inference.search import search
 from sut.model import PADDING
 from sut.model.cost import count_macs, without_halting
 from sut.model.halting.step_count import log_steps
@@ -63,6 +63,7 @@ def test_the_step_count_follows_each_sequences_own_length():
     ("attention", "changes"),
     [
         ({"pattern": "star", "normaliser": "sparsemax"}, {"layout": "decoder", "log_steps": True}),
+        ({"pattern": "local"}, {"layout": "decoder", "prelude": 1, "injection": "add"}),
         ({"pattern": "fixed"}, {"prelude": 1, "group": 2, "coda": 1, "steps": 3}),
     ],
 )
@@ -71,9 +72,9 @@ def test_cached_search_scores_its_answer_as_teacher_forcing_does(attention, chan
     config = small_config(**{**DENSE, "attention": attention, **changes})
     model = randomised(abstract_model(config, VOCAB._replace(end=2, classes=None)), seed=3)
     source = random_ids([6, 1, 3, 0], 6)
-    search = DecodeConfig(beam=2, length_ratio=0, length_extra=7, length_penalty=3)
+    decode = DecodeConfig(beam=2, length_ratio=0, length_extra=7, length_penalty=3)
     allowed = np.ones(VOCAB.size, bool)
-    best, _ = jax.jit(lambda m, ids: beam_search(m, ids, search, allowed, 0.8))(model, source)
+    best = jax.jit(lambda m, ids: search(m, ids, decode, allowed, 0.8).best)(model, source)
     tokens = np.asarray(best.tokens)[:, :7]
     assert (tokens[:3, -1] == 2).all()
     assert (tokens[3] == PADDING).all()

@@ -22,7 +22,7 @@ from sut.cli import main
 from sut.config.files import load_config
 from sut.data.batching import Batch
 from sut.inference.programs import Programs
-from sut.inference.search import beam_search
+from sut.inference.search import search
 from sut.model.weights import abstract_model, weights_of, with_weights
 from sut.parallel import Partitioner
 from sut.parallel.mesh import mesh_shape
@@ -171,15 +171,13 @@ def searched(mesh):
     config = load_config(TINY, [*SETTINGS, *dense, "decode.beam=2", *mesh.split()])
     partitioner, model = Partitioner(config), abstract_model(config.model, VOCAB._replace(end=4))
 
-    def search(weights, threshold, source):
+    def best(weights, threshold, source):
         module, allowed = with_weights(model, weights), np.ones(VOCAB.size, bool)
-        return beam_search(module, source, config.decode, allowed, threshold, partitioner.kernels)[
-            0
-        ]
+        return search(module, source, config.decode, allowed, threshold, partitioner.kernels).best
 
     weights = weights_of(randomised(model))
     weights = jax.device_put(weights, partitioner.shardings(weights))
-    return Programs(search, partitioner)(weights, 0.8, random_ids([6, 1, 3, 6, 2], 6))[0]
+    return Programs(best, partitioner)(weights, 0.8, random_ids([6, 1, 3, 6, 2], 6))[0]
 
 
 @pytest.mark.slow
