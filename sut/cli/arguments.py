@@ -103,6 +103,7 @@ def build_parser() -> argparse.ArgumentParser:
         "predict", "predict", "run", "Answer each line of stdin. A logic input is lhs TAB rhs."
     )
     predict.add_argument("--depths", action="store_true", help="shade each token by its depth")
+    predict.add_argument("--stream", action="store_true", help="print each answer as it is made")
     _add_sweep_options(
         add("sweep", "sweep", "run", "Print quality, MACs and time across halting thresholds.")
     )

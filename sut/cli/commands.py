@@ -91,6 +91,8 @@ def evaluate(arguments: Namespace) -> None:
 def predict(arguments: Namespace) -> None:
     if arguments.depths and arguments.json:
         raise UserError("--json already gives the depths. Leave out --depths.")
+    if arguments.stream and (arguments.depths or arguments.json):
+        raise UserError("--stream prints only the text. Leave it out for --json or --depths.")
     model = api.load(arguments.run, arguments.overrides)
     cast(TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8")  # As its input, in any locale.
 
@@ -100,6 +102,11 @@ def predict(arguments: Namespace) -> None:
         if arguments.depths:
             for trace in model.trace(lines, first_line=first_line, seeds=seeds):
                 print_depths(trace)
+        elif arguments.stream:
+            for number, line in enumerate(lines, first_line):
+                for piece in model.stream_line(line, number, seeds):
+                    print(piece, end="", flush=True)
+                print(flush=True)
         else:
             for prediction in model.explain(lines, first_line, seeds):
                 print(json.dumps(prediction.as_json()) if arguments.json else prediction.output)
@@ -109,7 +116,8 @@ def predict(arguments: Namespace) -> None:
         try:
             answer(lines, first_line)
         except LineError as error:
-            answer(lines[: error.line - first_line], first_line)
+            if not arguments.stream:  # It has answered the lines before.
+                answer(lines[: error.line - first_line], first_line)
             raise
 
 

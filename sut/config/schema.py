@@ -18,6 +18,7 @@ from sut.config.data import DataConfig
 from sut.config.limits import (
     MAX_INT32,
     MAX_NEW_TOKENS,
+    MAX_STOP_BYTES,
     Seed,
 )
 from sut.config.model import ModelConfig
@@ -56,11 +57,20 @@ class DecodeConfig(Section):
     top_k: PositiveInt | None = option(None, "Sample among this many tokens.")
     top_p: PositiveFloat = option(1.0, "Nucleus sampling, after `top_k`.", le=1)
     seed: Seed = option(0, "For sampling.")
+    stop: tuple[str, ...] = option((), 'Strings that end an answer, such as `["\\n"]`.')
 
     @property
     def hypotheses(self) -> int:
         """The number of hypotheses that are decoded at once for each input."""
         return 1 if self.temperature else max(self.beam, self.nbest or 1)
+
+    @model_validator(mode="after")
+    def _stops_fit(self) -> Self:
+        if not all(self.stop) or len("".join(self.stop).encode()) > MAX_STOP_BYTES:
+            raise ValueError(
+                f"stop needs strings that are not empty, with at most {MAX_STOP_BYTES} bytes in all"
+            )
+        return self
 
     @model_validator(mode="after")
     def _searches_or_samples(self) -> Self:

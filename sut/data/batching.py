@@ -170,13 +170,15 @@ def bucket_limits(lengths: Int[np.ndarray, " examples"], buckets: int) -> list[i
 
 
 def inference_batches(
-    lengths: Int[np.ndarray, " examples"], batch_tokens: int, new_tokens: int = 0
+    lengths: Int[np.ndarray, " examples"], batch_tokens: int, new_tokens: int = 0, shared: int = 0
 ) -> Iterator[tuple[Indices, int, int]]:
-    """The members, rows and length of each batch. Lengths are powers of two.
+    """The members, rows and length of each batch. Lengths are powers of two, or `shared`.
 
+    All that fit within `shared` are padded to it.
     With `new_tokens`, a KV cache grows by that many for every row, so spare rows are kept few.
     """
     padded = 2 ** np.ceil(np.log2(np.maximum(lengths, MIN_INFERENCE_LENGTH))).astype(int)
+    padded = np.where(lengths <= shared, shared or padded, padded)
     order = np.argsort(lengths, kind="stable")  # Inputs of like length finish decoding together.
     for length in np.unique(padded).tolist():
         members = order[padded[order] == length]

@@ -8,7 +8,7 @@ import numpy as np
 from sut.config.files import flatten
 from sut.data.examples import Indices
 from sut.errors import UserError
-from sut.inference.predictor import Answers
+from sut.inference.answers import Answers
 from sut.inference.shared_text import SharedText
 from sut.inference.splits import Split, check_limit
 from sut.inference.trained import TrainedModel

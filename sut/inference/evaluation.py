@@ -8,8 +8,8 @@ import numpy as np
 
 from sut.config import ModelConfig
 from sut.data.examples import Sequences
+from sut.inference.answers import Answers
 from sut.inference.prediction import predictions
-from sut.inference.predictor import Answers
 from sut.inference.splits import Split
 from sut.model import VocabSpec
 from sut.model.cost import (

@@ -10,12 +10,11 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 
 from sut.config import DecodeConfig
 from sut.config.files import load_config
+from sut.config.limits import MAX_STOP_BYTES
 from sut.errors import UserError, quote
 from sut.inference.continuations import ContinuationScorer, Pair, context_length
 from sut.inference.likelihood import Likelihoods
 from sut.inference.prediction import predictions
-from sut.inference.predictor import Predictor
-from sut.inference.sampling import Seeds
 from sut.inference.trained import TrainedModel
 from sut.system.progress import progress
 from sut.tasks.language_model import LanguageModelTask
@@ -100,7 +99,10 @@ class HarnessModel(TemplateLM):
             "top_k": given.pop("top_k", None) or None,
             "top_p": given.pop("top_p", 1.0),
         }
-        for key in given.keys() - {"until"}:
+        until = [x for x in given.pop("until", ()) if x]
+        if len("".join(until).encode()) <= MAX_STOP_BYTES:  # Otherwise the text is only cut after.
+            settings["stop"] = until
+        for key in given:
             raise UserError(f"sut lacks {quote(key)}. Remove it from the task's generation_kwargs.")
         return load_config(self._model.config, {"decode": settings}).decode
 
@@ -109,13 +111,9 @@ class HarnessModel(TemplateLM):
         # If the answer alone would fill the context, the model's window slides along it.
         room = max(context - (decode.max_new_tokens or 0), 0) or context
         ids = [self.tok_encode(x)[-room:] or [self.prefix_token_id] for x in prompts]
-        tokens, threshold = model.config.eval.batch_tokens, model.config.model.threshold
-        predictor, batches = (
-            Predictor(model.module, model.task, decode, model.partitioner, tokens),
-            [],
-        )
+        batches = []
         with progress("generating", len(ids)) as advance:
-            for batch in predictor.answer(model.weights, ids, threshold, Seeds(decode.seed)):
+            for batch in model.answer(ids, decode=decode):
                 batches.append(batch)
                 self._steps += int(batch.depths["decoder"].sum())
                 self._tokens += int((batch.depths["decoder"] > 0).sum())

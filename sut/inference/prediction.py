@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sut.inference.predictor import Answers
-from sut.model import PADDING
+from sut.inference.answers import Answers
 from sut.tasks.codec import Codec
 
 
@@ -42,12 +41,12 @@ def predictions(
             ids, ranked = inputs[place], []
             if nbest or codec.gives_probabilities:
                 ranked = [
-                    Hypothesis(_text(codec, ids, tokens), float(log_p))
+                    Hypothesis(batch.text(codec, ids, tokens), float(log_p))
                     for tokens, log_p in zip(*(x[row] for x in batch.alternatives), strict=True)
                     if log_p > -math.inf
                 ]
             found[place] = Prediction(
-                _text(codec, ids, batch.tokens[row]),
+                batch.text(codec, ids, batch.tokens[row]),
                 codec.spell(ids),
                 depths[row, : len(ids)].tolist(),
                 float(batch.log_probability[row]),
@@ -56,7 +55,3 @@ def predictions(
                 {x: math.exp(log_p) for x, log_p in ranked} if codec.gives_probabilities else None,
             )
     return found
-
-
-def _text(codec: Codec, source: list[int], answer: Any) -> str:
-    return codec.decode_after(source, answer[answer != PADDING].tolist())

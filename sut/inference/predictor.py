@@ -1,32 +1,23 @@
-"""Finding the model's answers: by search, or in one pass where an answer has a known length."""
+"""What takes one pass: the answer of a classifier or a tagger, and the likelihood of a text."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from sut.config import DecodeConfig
 from sut.data.examples import Indices, Sequences
+from sut.inference.answers import Alternatives, Answers, without_blanks
 from sut.inference.programs import Batched, Programs
 from sut.inference.recording import Recording, record
 from sut.inference.sampling import Seeds, sample
-from sut.inference.search import search
 from sut.model import PADDING, Transformer
-from sut.model.cost import Depths
 from sut.model.transformer import Ids, Targets, joined
 from sut.model.weights import Weights, with_weights
 from sut.parallel import Partitioner
 from sut.tasks.codec import Codec
-
-
-class Alternatives(NamedTuple):
-    """The n-best list or, for a classifier, every class. The best is first."""
-
-    tokens: Int[np.ndarray | Array, "batch places positions"]
-    log_probability: Float[np.ndarray | Array, "batch places"]  # −inf at an empty place.
 
 
 class _Found(NamedTuple):
@@ -40,25 +31,10 @@ class _Found(NamedTuple):
     token_log_probabilities: Float[Array, "batch positions"] | None = None
 
 
-class Answers(NamedTuple):
-    """For one batch."""
-
-    members: Indices
-    tokens: Int[np.ndarray, "batch positions"]  # Padded.
-    log_probability: Float[np.ndarray, " batch"]
-    depths: dict[str, Depths]  # The decoder's are those of the answer that won.
-    seconds: float  # Without compilation.
-    truncated: Bool[np.ndarray, " batch"]  # By the length limit.
-    searched: dict[str, Depths]  # As `depths`, but with every hypothesis that the decoder ran.
-    alternatives: Alternatives
-    recording: Recording | None = None  # Of a predictor that records.
-    token_log_probabilities: Float[np.ndarray, "batch positions"] | None = None  # Of a text read.
-
-
 class Predictor:
     """Weights, threshold and seeds are arguments, so changing them compiles nothing.
 
-    If it `records`, an answer that takes one pass comes with all that its trace needs.
+    If it `records`, an answer comes with all that its trace needs.
     """
 
     def __init__(
@@ -74,21 +50,17 @@ class Predictor:
         """`model` has shapes in place of weights."""
         self.model, self.codec, self.decode, self.partitioner = model, codec, decode, partitioner
         self._batch_tokens, self._records = batch_tokens, records
-        self._searches = codec.symbols.end is not None
-        answer = self._search if self._searches else self._classify
-        self._answering = Programs(answer, partitioner, padded_length)
+        self._answering = Programs(self._classify, partitioner, padded_length)
         self._reading = Programs(self._read, partitioner, padded_length)
 
     def answer(
         self, weights: Weights, inputs: Sequence[list[int]], threshold: float, seeds: Seeds
     ) -> Iterator[Answers]:
         """Each batch is run when it is asked for. Blank inputs are in none."""
-        places, sources = _without_blanks(inputs)
+        places, sources = without_blanks(inputs)
         drawn = [[seeds(inputs[place]) if self.decode.temperature else 0] for place in places]
-        tokens = self._batch_tokens // (self.decode.hypotheses if self._searches else 1)
-        new_tokens = (self._searches and self.decode.max_new_tokens) or 0
         batches = self._answering.in_batches(
-            weights, threshold, tokens, sources, Sequences.of(drawn), lambda _: 1, new_tokens
+            weights, threshold, self._batch_tokens, sources, Sequences.of(drawn), lambda _: 1
         )
         return _answers(batches, places)
 
@@ -96,25 +68,12 @@ class Predictor:
         self, weights: Weights, inputs: Sequence[list[int]], threshold: float
     ) -> Iterator[Answers]:
         """A language model reads each input, and gives its probability with any end token."""
-        places, sources = _without_blanks(inputs)
+        places, sources = without_blanks(inputs)
         if self.codec.block_size:
             # With its start token, a block would be padded to twice its size.
             sources = Sequences(sources.tokens, sources.starts + 1, sources.lengths - 1)
         batches = self._reading.in_batches(weights, threshold, self._batch_tokens, sources)
         return _answers(batches, places)
-
-    def _search(
-        self, weights: Weights, threshold: Float[Array, ""], source: Ids, seeds: Targets
-    ) -> _Found:
-        model, allowed = with_weights(self.model, weights), jnp.asarray(self.codec.answer_tokens())
-        kernels, may_go_on = self.partitioner.kernels, bool(self.codec.block_size)
-        best, depths, truncated, searched, nbest = search(
-            model, source, self.decode, allowed, threshold, kernels, seeds[:, 0], may_go_on
-        )
-        encoder = {} if depths is None else {"encoder": depths}
-        won, ran = encoder | {"decoder": best.depths}, encoder | {"decoder": searched}
-        others = Alternatives(nbest.tokens, nbest.log_probability)
-        return _Found(best.tokens, best.log_probability, won, truncated, ran, others)
 
     def _classify(
         self, weights: Weights, threshold: Float[Array, ""], source: Ids, seeds: Targets
@@ -157,11 +116,6 @@ class Predictor:
         depths = {name: stack.depth for name, stack in output.stacks.items()}
         recording = record(output.stacks, source, target) if self._records else None
         return jax.nn.log_softmax(output.logits), depths, recording
-
-
-def _without_blanks(inputs: Sequence[list[int]]) -> tuple[Indices, Sequences]:
-    places = np.flatnonzero([len(ids) for ids in inputs])
-    return places, Sequences.of([inputs[place] for place in places.tolist()])
 
 
 def _answers(batches: Iterator[Batched], places: Indices) -> Iterator[Answers]:

@@ -52,12 +52,11 @@ class Programs:
         source: Sequences,
         target: Sequences | None = None,
         target_length: Callable[[int], int] = lambda length: length,
-        new_tokens: int = 0,
     ) -> Iterator[Batched]:
         """Sequences of like length go together. Each batch is run when it is asked for."""
         lengths = source.lengths if target is None else np.maximum(source.lengths, target.lengths)
         tokens = tokens_per_device * self._partitioner.mesh.size
-        for members, rows, length in self._batches(lengths, tokens, new_tokens):
+        for members, rows, length in inference_batches(lengths, tokens, 0, self._padded_length):
             ids = [source.select(members).padded(rows, length)]
             if target is not None:
                 ids.append(target.select(members).padded(rows, target_length(length)))
@@ -87,14 +86,3 @@ class Programs:
         # The first call sets up its kernels. Padding alone makes that call short.
         jax.block_until_ready(program(*fixed, *blank))
         return program
-
-    def _batches(
-        self, lengths: Int[np.ndarray, " examples"], tokens: int, new_tokens: int
-    ) -> Iterator[tuple[Indices, int, int]]:
-        order, length = np.argsort(lengths, kind="stable"), 0 if new_tokens else self._padded_length
-        fitting, others = np.split(order, [np.count_nonzero(lengths <= length) if length else 0])
-        rows = max(1, tokens // max(length, 1))
-        for start in range(0, len(fitting), rows):
-            yield fitting[start : start + rows], rows, length
-        for members, rows, length in inference_batches(lengths[others], tokens, new_tokens):
-            yield others[members], rows, length

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 
 from sut.data.blocks import HeldOutBlocks
 from sut.data.examples import Indices
-from sut.inference.predictor import Answers
+from sut.inference.answers import Answers
 from sut.system.text import composed
 from sut.tasks.running_text import RunningTextTask
 

@@ -31,7 +31,7 @@ def encode_inputs(
     codec: Codec, config: ModelConfig, lines: Sequence[str], origin: str = "", first_line: int = 1
 ) -> list[list[int]]:
     def encode(line: str) -> list[int]:
-        ids = codec.encode(line) if line.strip() or (line and codec.block_size) else []
+        ids = codec.encode_input(line) if line.strip() or (line and codec.block_size) else []
         check_length(config, len(ids))
         return ids
 

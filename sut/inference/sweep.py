@@ -9,7 +9,7 @@ import numpy as np
 
 from sut.defaults import THRESHOLDS
 from sut.errors import UserError
-from sut.inference.predictor import Answers
+from sut.inference.answers import Answers
 from sut.inference.splits import Split
 from sut.inference.trained import TrainedModel, check_threshold
 from sut.inference.truncation import warn_of_split

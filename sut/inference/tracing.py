@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sut.data.examples import Indices, Sequences
-from sut.inference.predictor import Answers
+from sut.inference.answers import Answers
 from sut.inference.programs import Programs
 from sut.inference.recording import Recording, StackTrace, TotalUsage, record
 from sut.model import PADDING, Transformer
@@ -90,7 +90,11 @@ class Tracer:
             results = run(weights, threshold, self._batch_tokens, *sides)
             recordings = [(places[x.members], x.results) for x in results]
         stacks, usage = self._unpack(len(lines), recordings)
-        outputs = {n: self.codec.decode_after(ids[n], answer) for n, answer in answers.items()}
+        outputs = {
+            place: batch.text(self.codec, ids[place], tokens)
+            for batch in batches
+            for place, tokens in zip(batch.members, batch.tokens, strict=True)
+        }
         traces = [Trace(x, outputs.get(n, ""), threshold, stacks[n]) for n, x in enumerate(lines)]
         return Traced(traces, usage)
 

@@ -11,17 +11,21 @@ from sut.config import Config, DecodeConfig, ModelConfig
 from sut.config.files import Overrides, load_config
 from sut.doctor.fallback import check_kernels
 from sut.errors import UserError
+from sut.inference.answers import Answers
 from sut.inference.evaluation import Evaluation, score_answers
+from sut.inference.generator import Generator, Request
 from sut.inference.likelihood import Scorer, encode_pairs
 from sut.inference.prediction import Prediction, predictions
-from sut.inference.predictor import Answers, Predictor
+from sut.inference.predictor import Predictor
 from sut.inference.sampling import Seeds
 from sut.inference.splits import Split, encode_inputs, read_splits
+from sut.inference.streaming import pieces
 from sut.inference.tracing import Trace, Traced, Tracer
-from sut.inference.truncation import warn_of_lines, warn_of_split
+from sut.inference.truncation import warn_of, warn_of_lines, warn_of_split
 from sut.model import Transformer
 from sut.model.weights import Weights, abstract_model, count_parameters, weights_of, with_weights
 from sut.parallel import Partitioner
+from sut.storage.changes import may_change
 from sut.storage.models import open_folder
 from sut.storage.stored_task import open_task
 from sut.system.files import Location
@@ -43,8 +47,9 @@ class TrainedModel:
         self.weights = jax.device_put(weights, self.partitioner.shardings(weights))
         self.updates = updates  # The weights are the mean of these updates' checkpoints.
         self._shapes = abstract_model(_within_a_block(config.model, task.block_size), task.symbols)
-        self._predictor = self._new_predictor(config.decode)
-        self._samplers: dict[DecodeConfig, Predictor] = {}
+        self._generator = Generator(task, self.partitioner, config.eval.batch_tokens)
+        self._predictors: dict[tuple[ModelConfig, DecodeConfig], Predictor] = {}
+        self._records, self._padded_length = False, 0
         self._scorer = Scorer(self._shapes, self.partitioner, config.eval.batch_tokens)
         self._tracer = Tracer(self._shapes, task, self.partitioner, config.eval.batch_tokens)
 
@@ -76,10 +81,10 @@ class TrainedModel:
         Where an answer takes one pass, `trace_answers` then has no second one to compile or run.
         Inputs of up to `padded_length` tokens share one program.
         """
-        other = copy(self)
-        other._predictor = self._new_predictor(self.config.decode, True, padded_length)
+        other, tokens = copy(self), self.config.eval.batch_tokens
+        other._generator = Generator(self.task, self.partitioner, tokens, padded_length)
+        other._predictors, other._records, other._padded_length = {}, True, padded_length
         longer = padded_length * 3 // 2  # An answer can outgrow its input.
-        tokens = self.config.eval.batch_tokens
         other._tracer = Tracer(self._shapes, self.task, self.partitioner, tokens, longer)
         return other
 
@@ -109,19 +114,23 @@ class TrainedModel:
         return predictions(self.task, ids, batches, self.config.decode.nbest)
 
     def generate(self, prompts: Sequence[str], **settings: Any) -> list[str]:
-        """`predict`, with any of the `decode` keys changed: `temperature`, `top_k`, `top_p`, `seed`
-        or `max_new_tokens`, for instance. An empty prompt starts a text.
+        """`predict`, with other `steps`, another `threshold`, or any `decode` keys, such as
+        `temperature`, `stop` or `max_new_tokens`. An empty prompt starts a text.
         """
-        decode = load_config(self.config, {"decode": settings}).decode
-        shared = decode.model_copy(update={"seed": 0})  # One program serves every seed.
-        if shared not in self._samplers:
-            self._samplers[shared] = self._new_predictor(decode)
-        ids = self.encode(prompts)
-        if self.task.scored_by_likelihood:
-            ids = [x or self.task.encode("") for x in ids]
-        threshold, seeds = self.config.model.threshold, Seeds(decode.seed)
-        batches = list(self._samplers[shared].answer(self.weights, ids, threshold, seeds))
+        ids = self._encode_prompts(prompts)
+        batches = list(self._answer(self._request_with(settings), ids))
         return [prediction.output for prediction in predictions(self.task, ids, batches)]
+
+    def stream(self, prompt: str, **settings: Any) -> Iterator[str]:
+        """What `generate` gives for one prompt, in pieces as they are made."""
+        if not isinstance(prompt, str):
+            raise UserError("stream takes one prompt, as a string. For several, use generate.")
+        return self._stream(self._request_with(settings), self._encode_prompts([prompt])[0])
+
+    def stream_line(self, line: str, number: int, seeds: Seeds) -> Iterator[str]:
+        """The same for `explain`."""
+        (ids,) = self.encode([line], first_line=number)
+        return self._stream(self._request(None, seeds), ids, number)
 
     def trace(
         self,
@@ -191,13 +200,13 @@ class TrainedModel:
         threshold: float | None = None,
         reading: bool = False,
         seeds: Seeds | None = None,
+        decode: DecodeConfig | None = None,
     ) -> Iterator[Answers]:
         """Each batch is run when it is asked for. With `reading`, the inputs are only scored."""
-        threshold = self._threshold(threshold)
+        request = self._request(threshold, seeds, decode)
         if reading:
-            return self._predictor.read(self.weights, ids, threshold)
-        seeds = seeds or Seeds(self.config.decode.seed)
-        return self._predictor.answer(self.weights, ids, threshold, seeds)
+            return self._predictor(request).read(self.weights, ids, request.threshold)
+        return self._answer(request, ids)
 
     def answer_split(self, split: Split, threshold: float | None = None) -> Iterator[Answers]:
         """What `score_answers` takes. A language model reads its inputs, and adds nothing."""
@@ -217,13 +226,62 @@ class TrainedModel:
     def score_answers(self, split: Split, batches: Sequence[Answers]) -> Evaluation:
         return score_answers(self.task, self.config.model, split, batches)
 
-    def _new_predictor(
-        self, decode: DecodeConfig, records: bool = False, padded_length: int = 0
-    ) -> Predictor:
-        tokens = self.config.eval.batch_tokens
-        return Predictor(
-            self._shapes, self.task, decode, self.partitioner, tokens, records, padded_length
-        )
+    def _answer(self, request: Request, ids: list[list[int]]) -> Iterator[Answers]:
+        if self.task.symbols.end is not None:
+            return self._generator.answer(request, ids)
+        return self._predictor(request).answer(self.weights, ids, request.threshold, request.seeds)
+
+    def _stream(self, request: Request, ids: list[int], line: int | None = None) -> Iterator[str]:
+        if not ids or self.task.symbols.end is None:
+            (found,) = predictions(self.task, [ids], list(self._answer(request, [ids])))
+            return iter([found.output] if found.output else [])
+
+        def growing() -> Iterator[list[int]]:
+            is_truncated = False
+            for tokens, is_truncated in self._generator.stream(request, ids):  # noqa: B007
+                yield tokens
+            if is_truncated and line and not self.task.block_size:
+                warn_of(self.config, [line])
+
+        return pieces(self.task, ids, growing(), request.decode.stop)
+
+    def _encode_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
+        ids = self.encode(prompts)
+        return [x or self.task.encode("") for x in ids] if self.task.scored_by_likelihood else ids
+
+    def _request(
+        self, threshold: float | None, seeds: Seeds | None, decode: DecodeConfig | None = None
+    ) -> Request:
+        decode = decode or self.config.decode
+        seeds = seeds or Seeds(decode.seed)
+        return Request(self._shapes, self.weights, decode, self._threshold(threshold), seeds)
+
+    def _request_with(self, settings: dict[str, Any]) -> Request:
+        own = {
+            key: x for key in ("steps", "threshold") if (x := settings.pop(key, None)) is not None
+        }
+        if isinstance(settings.get("stop"), str):
+            settings["stop"] = [settings["stop"]]
+        config = load_config(self.config, {"decode": settings, "model": own})
+        request = self._request(config.model.threshold, None, config.decode)
+        if (steps := config.model.steps) == self.config.model.steps:
+            return request
+        if not may_change("model.steps", "eval", self.config, config):
+            raise UserError(
+                f"this model has weights for each of {self.config.model.steps} steps, so it cannot "
+                f"take {steps}. Leave out steps."
+            )
+        changed = self._shapes.config.model_copy(update={"steps": steps})
+        return request._replace(model=abstract_model(changed, self.task.symbols))
+
+    def _predictor(self, request: Request) -> Predictor:
+        decode = request.decode.model_copy(update={"seed": 0})  # One program serves every seed.
+        if (key := (request.model.config, decode)) not in self._predictors:
+            options = (self.config.eval.batch_tokens, self._records, self._padded_length)
+            self._predictors[key] = Predictor(
+                request.model, self.task, decode, self.partitioner, *options
+            )
+        return self._predictors[key]
 
     def _threshold(self, given: float | None) -> float:
         return self.config.model.threshold if given is None else check_threshold(given)

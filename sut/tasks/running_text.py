@@ -31,6 +31,7 @@ from sut.model import VocabSpec
 from sut.system.files import is_remote
 from sut.system.printable import warn
 from sut.system.text import composed
+from sut.tasks.codec import SpacedPrompt
 from sut.tasks.description import Description
 from sut.tasks.interface import HeldOut
 from sut.tasks.language_model import LanguageModelTask, perplexity
@@ -136,6 +137,11 @@ class RunningTextTask(LanguageModelTask):
         ids = self.within_limit(line, self.vocabulary.encode_prompt(line))
         return ids if ids and not self.config.add_start_token else [self.vocabulary.start, *ids]
 
+    def encode_input(self, line: str) -> list[int]:
+        if line.endswith(" ") and self._has_spaced_tokens:
+            return SpacedPrompt(self.encode(line[:-1]))
+        return self.encode(line)
+
     def encode_target(self, line: str) -> list[int]:
         return self.within_limit(line, self.vocabulary.encode_continuation(line))
 
@@ -157,7 +163,9 @@ class RunningTextTask(LanguageModelTask):
 
     def decode_after(self, source: Sequence[int], answer: Sequence[int]) -> str:
         """Some vocabularies would drop a space that opens a text."""
-        return self.decode([*source, *answer])[len(self.decode(source)) :]
+        text = self.decode([*source, *answer])[len(self.decode(source)) :]
+        has_space = isinstance(source, SpacedPrompt) and text.startswith(" ")
+        return text[has_space:]
 
     def score_likelihood(
         self, log_probability: float, tokens: int, lines: Sequence[str]
@@ -213,6 +221,10 @@ class RunningTextTask(LanguageModelTask):
             path for split in ("train", *self._given_splits) for path in self.read(split).files
         ]
         return dict(zip(files, file_digests(self.config, files), strict=True))
+
+    @cached_property
+    def _has_spaced_tokens(self) -> bool:
+        return any(x.startswith(b" ") and x.strip() for x in self.token_bytes())
 
     def _seen_blocks(self, blocks: HeldOutBlocks) -> Iterator[str]:
         passages = Passages.of(blocks.documents)

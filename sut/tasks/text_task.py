@@ -58,6 +58,7 @@ class TextTask(Task):
     SYMBOLIC: ClassVar[bool] = False  # Whether its words are often names in a formal language.
     layouts: ClassVar[Sequence[str]] = ("encoder-decoder", "decoder")
     stored_files: ClassVar[Sequence[str]] = STORED_FILES
+    streams = True
     MAX_DROPPED: ClassVar[float] = 0.5  # The share of pairs that a default may leave out.
 
     def __init__(self, config: Config, stored: Path | None) -> None:
@@ -194,6 +195,9 @@ class TextTask(Task):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.vocabulary.decode(ids)
+
+    def token_bytes(self) -> list[bytes]:
+        return self.vocabulary.token_bytes
 
     def describe(self) -> Description:
         return Description(

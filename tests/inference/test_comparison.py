@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from sut.inference.predictor import Answers
+from sut.inference.answers import Answers
 from sut.inference.shared_text import FEWEST_PARTS, SharedText
 from sut.tasks import make_task
 from tests.data.test_documents import config, write_records

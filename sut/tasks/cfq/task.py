@@ -50,6 +50,7 @@ class CfqTask(TextTask):
     ranked_by = "accuracy"
     data_keys = ("path", "split", "augment", *PAIR_KEYS)
     has_test_data = True
+    streams = False  # A whole query is rewritten.
     split_names = ("mcd1", "mcd2", "mcd3")
 
     @classmethod

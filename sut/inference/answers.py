@@ -1,0 +1,48 @@
+"""What answering a batch of inputs gives."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from sut.data.examples import Indices, Sequences
+from sut.inference.recording import Recording
+from sut.inference.stops import before_stop
+from sut.model import PADDING
+from sut.model.cost import Depths
+from sut.tasks.codec import Codec
+
+
+class Alternatives(NamedTuple):
+    """The n-best list or, for a classifier, every class. The best is first."""
+
+    tokens: Int[np.ndarray | Array, "batch places positions"]
+    log_probability: Float[np.ndarray | Array, "batch places"]  # −inf at an empty place.
+
+
+class Answers(NamedTuple):
+    """For one batch."""
+
+    members: Indices
+    tokens: Int[np.ndarray, "batch positions"]  # Padded.
+    log_probability: Float[np.ndarray, " batch"]
+    depths: dict[str, Depths]  # The decoder's are those of the answer that won.
+    seconds: float  # Without compilation.
+    truncated: Bool[np.ndarray, " batch"]  # By the length limit.
+    searched: dict[str, Depths]  # As `depths`, but with every hypothesis that the decoder ran.
+    alternatives: Alternatives
+    recording: Recording | None = None  # Of a predictor that records.
+    token_log_probabilities: Float[np.ndarray, "batch positions"] | None = None  # Of a text read.
+    stops: Sequence[str] = ()
+
+    def text(self, codec: Codec, source: list[int], tokens: Int[np.ndarray | Array, " _"]) -> str:
+        """Of one of these answers, up to any stop string."""
+        return before_stop(
+            codec.decode_after(source, tokens[tokens != PADDING].tolist()), self.stops
+        )
+
+
+def without_blanks(inputs: Sequence[list[int]]) -> tuple[Indices, Sequences]:
+    places = np.flatnonzero([len(ids) for ids in inputs])
+    return places, Sequences.of([inputs[place] for place in places.tolist()])
