@@ -9,7 +9,9 @@ from functools import partial
 from benchmarks import (
     attention,
     decode,
+    engines,
     experts,
+    generate,
     gpu,
     halting,
     models,
@@ -34,6 +36,8 @@ BENCHMARKS = {
     "halting": halting.run,
     "models": models.run,
     "decode": decode.run,
+    "generate": generate.run,
+    "engines": engines.run,
     "scaling": scaling.run,
     "attention": attention.run,
     "tokenising": tokenising.run,
@@ -56,8 +60,8 @@ def _run(words: list[str]) -> None:
     arguments = parser.parse_intermixed_args(words)
     overrides = [word for word in arguments.words if "=" in word]
     runs = [word for word in arguments.words if "=" not in word]
-    if len(runs) > (arguments.name == "halting"):
-        parser.error(f"unexpected {runs[-1]!r}: only `halting` takes a run, and only one")
+    if len(runs) > (arguments.name in ("halting", "generate")):
+        parser.error(f"unexpected {runs[-1]!r}: only `halting` and `generate` take one run")
     if overrides and arguments.name == "experts":
         parser.error("`experts` times one fixed layer, and takes no KEY=VALUE")
     if arguments.repeats < 1 or (arguments.tokens is not None and arguments.tokens < 1):
@@ -93,7 +97,7 @@ def _build_parser() -> argparse.ArgumentParser:
         "words",
         nargs="*",
         metavar="RUN|KEY=VALUE",
-        help="settings for each model and, for `halting`, a trained run",
+        help="settings for each model and, for `halting` and `generate`, a trained run",
     )
     parser.add_argument("--json", action="store_true", help="print results as JSON")
     parser.add_argument("--plot", type=local_path, metavar="FILE", help="also draw the times")

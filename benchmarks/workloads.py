@@ -68,12 +68,15 @@ class Workload(NamedTuple):
         return self._replace(model=with_weights(self.model, weights))
 
     def half_halted(self, program: Callable[[Self], Case], timer: Timer) -> Self:
-        """Biased so that the program skips half of its token-steps, to within 1% if it can."""
+        return self.biased_to_half(lambda trial: timer.call(program(trial))[-1])
+
+    def biased_to_half(self, depths_of: Callable[[Self], Any]) -> Self:
+        """So that half of the token-steps are skipped, to within 1% if that can be."""
         low, high = (-6.0, -0.5), (14.0, 0.35)  # Biases, with about the error that each gives.
         for _ in range(10):
             bias = (low[0] * high[1] - high[0] * low[1]) / (high[1] - low[1])
             trial = self.biased(bias)
-            if abs(error := self.steps_skipped(timer.call(program(trial))[-1]) - 0.5) < 0.01:
+            if abs(error := self.steps_skipped(depths_of(trial)) - 0.5) < 0.01:
                 break
             # The Illinois rule: halving the error of the end that stays keeps it from stalling.
             if error > 0:
@@ -90,7 +93,7 @@ class Workload(NamedTuple):
 
     def steps_skipped(self, depths: StackDepths) -> float:
         every = np.concatenate([np.ravel(depth) for depth in depths.values()])
-        return float(1 - every.mean() / self.model.config.steps)
+        return float(1 - every[every > 0].mean() / self.model.config.steps)
 
     def macs(self, depths: StackDepths) -> int:
         """An encoder alone is counted without the output layer."""
