@@ -61,6 +61,9 @@ class SearchState(NamedTuple):
     source_depths: Int[Array, "prompts length"]
 
 
+_Counted = tuple[SearchState, Int[Array, ""]]  # With the rounds that are left.
+
+
 class Search:
     """Answers a queue in `slots` slots. Call `advance` on `start` until it `is_done`."""
 
@@ -82,7 +85,8 @@ class Search:
         self.positions = decoded_positions(model.config, config, queue.source.shape[1])
         self.lengths = (queue.source != PADDING).sum(1)
         self.queued = jnp.where(self.lengths > 0, jnp.arange(len(self.lengths)) + 1, 0).max()
-        self.group = min(slots, max(1, _TOKENS_PER_ADMISSION // queue.source.shape[1]))
+        fitting = max(1, _TOKENS_PER_ADMISSION // queue.source.shape[1])
+        self.group = slots if self._on_device else min(slots, fitting)  # Admitted at once.
         packed_model = with_packed(model, packed)
         self.output_layer = packed_model.output_layer()
         self.decoder = CachedDecoder(packed_model.decoder, kernels, threshold, self.beam)
@@ -100,21 +104,25 @@ class Search:
 
     def advance(self, state: SearchState, rounds: Int[Array, ""] | int) -> SearchState:
         """At most so many rounds or, on a GPU, so many times `TOKENS_PER_DECISION` tokens."""
-        Now = tuple[SearchState, Int[Array, ""]]
 
-        def has_work(now: Now) -> Bool[Array, ""]:
+        def has_work(now: _Counted) -> Bool[Array, ""]:
             return self._anyone(~self.is_done(now[0])) & (now[1] > 0)
 
-        def goes_on(now: Now) -> Bool[Array, ""]:
-            return has_work(now) & ~self._should_admit(now[0])
-
-        def admit_and_decode(now: Now) -> Now:
-            state = jax.lax.while_loop(self._should_admit, self._admit, now[0])
+        def admit_and_decode(now: _Counted) -> _Counted:
             return jax.lax.while_loop(
-                goes_on, lambda x: (self._rounds(x[0]), x[1] - 1), (state, now[1])
+                lambda now: has_work(now) & ~self._should_admit(now[0]),
+                lambda now: (self._round(now[0]), now[1] - 1),
+                (jax.lax.while_loop(self._should_admit, self._admit, now[0]), now[1]),
             )
 
-        return jax.lax.while_loop(has_work, admit_and_decode, (state, jnp.asarray(rounds, int)))[0]
+        def without_deciding(now: _Counted) -> _Counted:
+            """Whatever finds nothing to do changes nothing, and costs only its launches."""
+            count = math.ceil(TOKENS_PER_DECISION * self._most_passes / self._fixed_passes)
+            state = jax.lax.fori_loop(0, count, lambda _, x: self._round(x), self._admit(now[0]))
+            return state, now[1] - 1
+
+        turn = without_deciding if self._on_device else admit_and_decode
+        return jax.lax.while_loop(has_work, turn, (state, jnp.asarray(rounds, int)))[0]
 
     def is_done(self, state: SearchState) -> Bool[Array, ""]:
         return (state.admitted[0] >= self.queued) & ~state.slots.beams.is_open.any()
@@ -194,13 +202,6 @@ class Search:
         limit = self._limits(lengths)
         turn = Turn(jnp.ones_like(limit), limit <= 1, needs_space, seed)
         return _Slots(prompt, position, turn, limit, lengths > 0, beams)
-
-    def _rounds(self, state: SearchState) -> SearchState:
-        """On a GPU, once nothing is open, further rounds change nothing and cost only launches."""
-        if not self._on_device:
-            return self._round(state)
-        rounds = math.ceil(TOKENS_PER_DECISION * self._most_passes / self._fixed_passes)
-        return jax.lax.fori_loop(0, rounds, lambda _, state: self._round(state), state)
 
     def _round(self, state: SearchState) -> SearchState:
         slots, is_open = state.slots, state.slots.beams.is_open

@@ -195,7 +195,9 @@ def test_a_step_function_of_ones_own_never_runs_with_no_token_live():
 @pytest.mark.slow
 def test_deciding_only_every_few_tokens_finds_the_same_answers():
     one = {"experts": 1, "top_k": 1}
-    config = small_config(steps=1, attention=one | {"heads": 1, "head_dim": 4}, feed_forward=one)
+    config = small_config(
+        steps=6, halting_bias=0, attention=one | {"heads": 1, "head_dim": 4}, feed_forward=one
+    )
     model, source = (
         randomised(abstract_model(config, VocabSpec(6, end=1))),
         random_ids([4, 1, 0], 4),
@@ -204,8 +206,9 @@ def test_deciding_only_every_few_tokens_finds_the_same_answers():
 
     def run(kernels):
         options = {"config": decode, "allowed": allowed, "threshold": 0.9, "kernels": kernels}
-        return jax.jit(partial(search, **options))(model, source)
+        return jax.jit(partial(search, **options, slots=1))(model, source)
 
     found = run(OnDevice)
+    assert len(np.unique(found.best.depths)) > 2
     assert (found.best.tokens >= 0).sum(1).tolist() == [11, 5, 0]
     assert_same(found, run(Reference))
