@@ -12,6 +12,7 @@ from benchmarks.workloads import Options, Workload
 from sut.config import DecodeConfig
 from sut.errors import UserError
 from sut.model import Transformer
+from sut.model.weights import weights_of, with_weights
 
 BATCHES, PROMPT_TOKENS, NEW_TOKENS = (1, 16), 8, 128
 SAMPLING = DecodeConfig(temperature=0.8, max_new_tokens=NEW_TOKENS - 1)  # And an end token.
@@ -19,6 +20,8 @@ SAMPLING = DecodeConfig(temperature=0.8, max_new_tokens=NEW_TOKENS - 1)  # And a
 
 def run(options: Options, timer: Timer) -> dict[str, Any]:
     decode = SAMPLING.model_copy(update={"max_new_tokens": (options.tokens or NEW_TOKENS) - 1})
+    if not options.run:  # Random weights would repeat one token, and so its depth.
+        decode = decode.model_copy(update={"temperature": 100.0})
     model, prompts = _trained(options) if options.run else _half_halted(options, decode)
     saved, depths = {}, {}
     for batch in BATCHES:
@@ -42,7 +45,13 @@ def run(options: Options, timer: Timer) -> dict[str, Any]:
 def _half_halted(options: Options, decode: DecodeConfig) -> tuple[Transformer, list[list[int]]]:
     batch = (max(BATCHES), PROMPT_TOKENS)
     full = Workload.of("language-base", batch, options._replace(tokens=None))
-    short = decode.model_copy(update={"max_new_tokens": 15})
+    # At full strength, random attention would give all tokens of a sequence about the same depth.
+    weights = weights_of(full.model)
+    weights |= {
+        name: x / 10 for name, x in weights.items() if name.endswith("attention.out.kernel")
+    }
+    full = full._replace(model=with_weights(full.model, weights))
+    short = decode.model_copy(update={"max_new_tokens": 23})
     half = half_halted(full, Generation.of(full.model, short, full.ids.tolist()))
     return half.model, full.ids.tolist()
 

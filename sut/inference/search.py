@@ -236,7 +236,8 @@ class Search:
         """Until the slots that wait have lost as much time as it takes to serve them."""
         if self._on_device or not self.model.config.tied:
             return jax.lax.fori_loop(0, self._fixed_passes, self.decoder.step, decoder)
-        patience = self._round_cost * is_busy.sum() if self._mixes_depths else jnp.inf
+        # About half of a pass is arithmetic, which a row that waits does not lose.
+        patience = 2 * self._round_cost * is_busy.sum() if self._mixes_depths else jnp.inf
 
         def goes_on(now: tuple[DecoderState, Array, Array]) -> Bool[Array, ""]:
             return self._anyone(now[0].looping.any() & (now[2] < patience))
