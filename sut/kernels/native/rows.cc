@@ -392,7 +392,9 @@ void Rows(const Call& call) {
   const LiveTokens live(call.inputs[0]);
   const Size rows = live.count() * program.header.per_token, stride = program.sum_starts.back();
   const Size most = std::min({kMostRuns, kMostPartialSums / (stride + 1), live.count()});
-  const Size runs = std::max<Size>(1, std::min(most, rows / (4 * program.header.block)));
+  // A power of two, so that each thread's share has the same tokens as in other kernels.
+  Size runs = 1;
+  while (2 * runs <= std::min(most, rows / (3 * program.header.block))) runs *= 2;
   const Buffer<float> parts(runs * stride);
   const Size threads = ThreadsFor(call.pool, 4 * rows * program.numbers_per_row);
   RunTasks(call.pool, threads, runs, [&](Size run, bool is_first) {

@@ -14,7 +14,8 @@ namespace sut {
 namespace {
 
 // To wake a thread takes as long as a small kernel does, so a helper waits this long for the next.
-constexpr std::chrono::microseconds kLinger{200};
+// A lone helper holds up little of XLA's own work, so it also waits from one update to the next.
+constexpr std::chrono::microseconds kLinger{200}, kLingerAlone{2000};
 
 template <class Condition>
 void WaitUntil(Condition holds) {
@@ -100,10 +101,11 @@ bool JoinAJob() {
 
 void Help() {
   using Clock = std::chrono::steady_clock;
-  for (auto deadline = Clock::now() + kLinger; Clock::now() < deadline;) {
+  auto later = [] { return Clock::now() + (helpers == 1 ? kLingerAlone : kLinger); };
+  for (auto deadline = later(); Clock::now() < deadline;) {
     const Size seen = jobs_posted;
     if (JoinAJob()) {
-      deadline = Clock::now() + kLinger;
+      deadline = later();
     } else {
       WaitUntil([&] { return jobs_posted != seen || Clock::now() >= deadline; });
     }
