@@ -51,8 +51,9 @@ class Window:
 
     def add(self, metrics: Metrics) -> None:
         sums = {name: x for name, x in metrics.items() if name != "signal"}
-        known = {name: self._sums.get(name, np.zeros(x.shape, x.dtype)) for name, x in sums.items()}
-        self._sums = _add(known, sums)
+        if self._sums.keys() != sums.keys():
+            self._sums = {n: self._sums.get(n, np.zeros(x.shape, x.dtype)) for n, x in sums.items()}
+        self._sums = _add(self._sums, sums)
         self.updates += 1
 
     def clear(self) -> None:

@@ -16,6 +16,8 @@ from sut.training.step import TrainStep
 from sut.training.train_state import TrainState
 
 _MUST_BE_FINITE = ("loss", "gradient_norm", "weight_norm")
+# Small batches are made in bursts of so many tokens. Python runs twice as fast with warm caches.
+_TOKENS_PER_BURST = 2**14
 Augment = Callable[[Batch, np.random.Generator], Batch]
 
 
@@ -32,6 +34,7 @@ class Prefetcher:
         self._programs: dict[tuple[tuple[int, ...], ...], Callable[..., Any]] = {}
         self.announce: Callable[[str], None] = lambda _: None
         self._running: tuple[int, Metrics] | None = None
+        self._ready: dict[int, Batch] = {}  # By the updates done before each.
         partitioner = step.partitioner
         self._signals = cache(
             lambda n: partitioner.put_rows(np.full(partitioner.mesh.size, n, np.int32))
@@ -39,7 +42,13 @@ class Prefetcher:
 
     def start(self, state: TrainState, done: int, signal: int) -> tuple[TrainState, Metrics]:
         """Queue an update, then wait for the one before it, so that the devices are never idle."""
-        batch = self._batch(done)
+        if done not in self._ready:
+            train = self.step.config.train
+            burst = range(
+                done + 1, min(done + _TOKENS_PER_BURST // train.batch_tokens, train.updates)
+            )
+            self._ready = {number: self._batch(number) for number in (done, *burst)}
+        batch = self._ready.pop(done)
         shapes = tuple(side.shape for side in batch)
         if shapes not in self._programs:
             self.wait()
@@ -58,7 +67,7 @@ class Prefetcher:
         if self._running is None:
             return
         (update, metrics), self._running = self._running, None
-        signal, *values = jax.device_get([metrics[name] for name in ("signal", *_MUST_BE_FINITE)])
+        signal, *values = (np.asarray(metrics[name]) for name in ("signal", *_MUST_BE_FINITE))
         self.signal = int(signal)
         self.speed.updates += 1
         for name, value in zip(_MUST_BE_FINITE, values, strict=True):
