@@ -34,4 +34,4 @@ train:
   log_every: 250
   validate_every: 500
   validation_examples: 1000
-  checkpoint_every: 250
+  checkpoint_every: 500
