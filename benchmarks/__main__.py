@@ -15,6 +15,7 @@ from benchmarks import (
     gpu,
     halting,
     models,
+    real_batches,
     scaling,
     tokenising,
     training,
@@ -32,6 +33,7 @@ from sut.system.files import local_path
 
 BENCHMARKS = {
     "training": training.run,
+    "real-batches": real_batches.run,
     "experts": experts.run,
     "halting": halting.run,
     "models": models.run,
@@ -60,8 +62,10 @@ def _run(words: list[str]) -> None:
     arguments = parser.parse_intermixed_args(words)
     overrides = [word for word in arguments.words if "=" in word]
     runs = [word for word in arguments.words if "=" not in word]
-    if len(runs) > (arguments.name in ("halting", "generate")):
-        parser.error(f"unexpected {runs[-1]!r}: only `halting` and `generate` take one run")
+    if len(runs) > (arguments.name in ("halting", "generate", "real-batches")):
+        parser.error(
+            f"unexpected {runs[-1]!r}: only `halting`, `generate` and `real-batches` take a path"
+        )
     if overrides and arguments.name == "experts":
         parser.error("`experts` times one fixed layer, and takes no KEY=VALUE")
     if arguments.repeats < 1 or (arguments.tokens is not None and arguments.tokens < 1):
@@ -97,7 +101,7 @@ def _build_parser() -> argparse.ArgumentParser:
         "words",
         nargs="*",
         metavar="RUN|KEY=VALUE",
-        help="settings for each model and, for `halting` and `generate`, a trained run",
+        help="settings for each model and, for `halting` and `generate`, a trained run or, for `real-batches`, a checkout",
     )
     parser.add_argument("--json", action="store_true", help="print results as JSON")
     parser.add_argument("--plot", type=local_path, metavar="FILE", help="also draw the times")
