@@ -15,7 +15,7 @@ from benchmarks.timing import Timer
 from benchmarks.workloads import Options
 from sut.errors import UserError
 
-PRESET, UPDATES_PER_TURN = "logic-quick", 250
+PRESET, UPDATES_PER_TURN = "logic-quick", 50
 # It uses only the public API, so that any release can run it.
 _TRAINING = """
 import os, sys
@@ -41,6 +41,8 @@ def run(options: Options, timer: Timer) -> dict[str, Any]:
     settings += options.overrides
     with ExitStack() as stack:
         runs = {name: _start(*case, settings, stack) for name, case in cases.items()}
+        for process in runs.values():  # The first turn compiles, and is not counted.
+            _seconds_per_update(process)
         timer.record(lambda: {name: _turn(process) for name, process in runs.items()}, 120)
     ratios = {"gain_from_cores": timer.ratio("one_core", "all_cores")}
     if options.run:
@@ -51,13 +53,10 @@ def run(options: Options, timer: Timer) -> dict[str, Any]:
 def _start(
     checkout: Path, cores: list[int], settings: list[str], stack: ExitStack
 ) -> subprocess.Popen[str]:
-    """It has compiled and taken its first turn when this returns."""
     out = stack.enter_context(TemporaryDirectory())
     command = [sys.executable, "-c", _TRAINING, ",".join(map(str, cores)), out, PRESET, *settings]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    process = stack.enter_context(subprocess.Popen(command, cwd=checkout, **pipes))
-    _seconds_per_update(process)
-    return process
+    return stack.enter_context(subprocess.Popen(command, cwd=checkout, **pipes))
 
 
 def _turn(process: subprocess.Popen[str]) -> float:
