@@ -1,4 +1,7 @@
-"""A Llama of our shape in llama.cpp. It needs its programs on the PATH, and the `gguf` package."""
+"""A Llama of our shape in llama.cpp. It needs its programs on the PATH, and the `gguf` package.
+
+Build it for this CPU. A packaged build may use no vector instructions, and be many times slower.
+"""
 
 import json
 import os
@@ -39,7 +42,8 @@ def cases(
         cache, threads = "f32" if precision == "float32" else "f16", len(os.sched_getaffinity(0))
         output = _run(
             *("llama-batched-bench", "-m", files[precision], "-t", threads, "-tb", threads),
-            *("-npl", prompts, "-npp", prompt_tokens, "-ntg", new_tokens, "-c", 256 * prompts),
+            *("-npl", prompts, "-npp", prompt_tokens, "-c", 256 * prompts),
+            *("-ntg", f"{new_tokens},1"),  # It may exit before it prints its last result.
             *("-ctk", cache, "-ctv", cache, "-fa", flash, "--output-format", "jsonl"),
         )
         return next(json.loads(x)["t"] for x in output.splitlines() if x.startswith("{"))
