@@ -82,7 +82,7 @@ class Task {
     }
     // Spare lanes repeat the last entry, and get no weight.
     stride_ = RoundUp(seen_, kLanes);
-    if (seen_) std::fill(&starts_[seen_], &starts_[stride_ + kLanes], starts_[seen_ - 1]);
+    if (seen_) std::fill(&starts_[seen_], &starts_[stride_], starts_[seen_ - 1]);
     weights_ = Scratch((last_head - first_head) * Group() * p.k * stride_);
   }
 
@@ -136,6 +136,15 @@ class Task {
     }
   }
 
+  void AskFor(Input input, Size j, Size head) const {
+    const Number* entries = p_.inputs[input].As<Number>() + head * p_.dim;
+    for (Size i = j; i < std::min(seen_, j + kLanes); ++i) {
+      for (Size d = 0; d < p_.dim; d += 64 / sizeof(Number)) {
+        __builtin_prefetch(entries + starts_[i] + d, 0, 2);
+      }
+    }
+  }
+
   // Each query meets a vector's worth of entries, while the next come from memory.
   template <class Visit>
   __attribute__((flatten)) void ForEachBlock(Input input, const Visit& visit) const {
@@ -144,8 +153,10 @@ class Task {
       float* weights = weights_ + j;
       for (Size own = first_head_; own < last_head_; ++own) {
         const Number* entries = p_.inputs[input].As<Number>() + own * p_.dim;
-        for (Size d = 0; d < p_.dim; d += 64 / sizeof(Number)) {
-          for (Size i = 0; i < kLanes; ++i) __builtin_prefetch(entries + starts_[j + kLanes + i] + d);
+        if (j + kLanes < seen_) {
+          AskFor(input, j + kLanes, own);
+        } else if (input == kKeys) {
+          AskFor(kValues, 0, own);
         }
         for (Size head = own * group; head < (own + 1) * group; ++head) {
           for (Size slot = 0; slot < p_.k; ++slot, weights += stride_) {
@@ -205,7 +216,7 @@ class Task {
   const Size sequence_, first_head_, last_head_;  // Heads of the keys.
   const Size own_ = p_.inputs[kStart].As<std::int32_t>()[sequence_];
   // Of the keys that the token sees: their positions, and where they begin in the cache.
-  const Buffer<Size> places_{p_.positions + 1}, starts_{p_.positions + 2 * kLanes + 1};
+  const Buffer<Size> places_{p_.positions + 1}, starts_{p_.positions + kLanes + 1};
   Size seen_ = 0, stride_;
   float* weights_;
 };
