@@ -2,13 +2,16 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from benchmarks.timing import Case, Timer
 from benchmarks.workloads import Options, StackDepths, Workload
 from sut.config import DecodeConfig
 from sut.inference.search import search
+from sut.kernels import select_kernels
 from sut.model import Transformer
+from sut.model.packing import Packed, pack
 from sut.model.transformer import Ids
 
 BATCH = (32, 32)
@@ -16,7 +19,7 @@ SEARCH = DecodeConfig(beam=4, length_ratio=0, length_extra=32)
 
 
 def case(workload: Workload) -> Case:
-    return Case(_decode, tuple(workload))
+    return Case(_decode, (*workload, _pack(workload.model)))
 
 
 def run(options: Options, timer: Timer) -> dict[str, Any]:
@@ -31,8 +34,15 @@ def run(options: Options, timer: Timer) -> dict[str, Any]:
     }
 
 
-def _decode(model: Transformer, source: Ids) -> tuple[Ids, StackDepths]:
+@jax.jit
+def _pack(model: Transformer) -> Packed:
+    return pack(model, select_kernels(model.config.kernels))
+
+
+def _decode(model: Transformer, source: Ids, packed: Packed) -> tuple[Ids, StackDepths]:
     never_ends = jnp.ones(model.symbols.size, bool).at[model.symbols.end].set(False)
-    best, depths, *_ = search(model, source, SEARCH, never_ends, model.config.threshold)
+    best, depths, *_ = search(
+        model, source, SEARCH, never_ends, model.config.threshold, packed=packed
+    )
     assert depths is not None
     return best.tokens, {"encoder": depths, "decoder": best.depths}

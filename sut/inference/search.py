@@ -308,10 +308,11 @@ def search(
     threshold: Float[Array, ""] | float,
     kernels: Kernels | None = None,
     slots: int | None = None,
+    packed: Packed | None = None,
 ) -> Found:
     """A whole beam search as one function, by default with a slot for each source."""
     kernels, zeros = kernels or select_kernels(model.config.kernels), jnp.zeros(len(source), int)
-    queue, packed = Queue(jnp.asarray(source), zeros, zeros > 0), pack(model, kernels)
+    queue, packed = Queue(jnp.asarray(source), zeros, zeros > 0), packed or pack(model, kernels)
     rules, slots = Rules(jnp.asarray(allowed)), slots or len(source)
     whole = Search(model, packed, queue, slots, config, rules, threshold, kernels)
     return whole.found(whole.advance(whole.start(), jnp.iinfo(jnp.int32).max))

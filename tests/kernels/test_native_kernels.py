@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from sut.config import AttentionConfig
 from sut.kernels import Experts, ExpertWeights, Pairs
 from sut.kernels.arrays import keep_rows
 from sut.kernels.attended import Attended, AttentionOptions
@@ -20,6 +21,7 @@ from sut.kernels.native.program import OPS
 from sut.kernels.reference import Reference
 from sut.model.activations import gelu
 from sut.model.attention.geometric import nearest_match
+from sut.model.attention.positions import Rotary
 from sut.model.dropout import dropout
 from sut.model.halting.loop import HaltingLoop
 from sut.model.halting.rules import StickBreaking
@@ -256,6 +258,14 @@ def test_packed_weights_give_the_product_whatever_rows_share_it(rows, inputs, ou
     found = product(Native, everyone, packed, x)
     np.testing.assert_allclose(found, product(Reference, everyone, layer, x), atol=2e-4)
     np.testing.assert_array_equal(found[0], product(Native, first, packed, x)[0])
+
+
+def test_rotary_positions_run_in_the_interpreter_and_are_exact_far_along():
+    rotary = Rotary(AttentionConfig(head_dim=6, positions="rotary"), rngs=None)
+    x, position = normal(2, 3, 2, 6), np.array([[0, 1, 2], [355, 32767, 99999]], np.int32)
+    found = map_rows(np.ones((2, 3), bool), rotary.rotate, (x, position))
+    expected = rotary.rotate(x.reshape(6, 2, 6), position.ravel())
+    np.testing.assert_allclose(found.reshape(6, 2, 6), expected, atol=2e-6)
 
 
 def looped(kernels, x, layer, table, scale, remat=False):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import decode, experts, training
+from benchmarks import decode, experts, generate, training
 from benchmarks.__main__ import main
 from benchmarks.timing import Case, Timer
 from benchmarks.workloads import Options, Workload
@@ -58,6 +58,18 @@ def test_a_benchmark_gives_json_and_a_plot(capsys, tmp_path):
     assert result["ratios"] == {"speedup_from_halting": pytest.approx(none / half)}
     assert result["shapes"]["output_tokens"] == decode.SEARCH.length_extra
     assert "half_halted" in plot.read_text()
+
+
+@pytest.mark.slow
+def test_generation_is_timed_against_the_macs_that_halting_saved(capsys, monkeypatch):
+    monkeypatch.setattr(generate, "BATCHES", (16,))
+    small = [*TINY_WMT, "model.attention.heads=2", "model.steps=4"]
+    main(["generate", *small, "--tokens", "24", "--repeats", "1", "--json"])
+    result = json.loads(capsys.readouterr().out)
+    saved, depths = result["saved"]["batch_16"], result["tokens_by_depth"]["batch_16"]
+    assert saved["steps"] == pytest.approx(0.5, abs=0.02)
+    assert sum(depths) == 16 * (generate.PROMPT_TOKENS - 1 + 24)
+    assert result["ratios"] == {"realised_batch_16": pytest.approx(saved["time"] / saved["macs"])}
 
 
 @pytest.mark.slow
