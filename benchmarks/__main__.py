@@ -101,7 +101,7 @@ def _build_parser() -> argparse.ArgumentParser:
         "words",
         nargs="*",
         metavar="RUN|KEY=VALUE",
-        help="settings for each model and, for `halting` and `generate`, a trained run or, for `real-batches`, a checkout",
+        help="settings for each model, and the trained run or the checkout that some can take",
     )
     parser.add_argument("--json", action="store_true", help="print results as JSON")
     parser.add_argument("--plot", type=local_path, metavar="FILE", help="also draw the times")

@@ -41,8 +41,7 @@ def _pack(model: Transformer) -> Packed:
 
 def _decode(model: Transformer, source: Ids, packed: Packed) -> tuple[Ids, StackDepths]:
     never_ends = jnp.ones(model.symbols.size, bool).at[model.symbols.end].set(False)
-    best, depths, *_ = search(
-        model, source, SEARCH, never_ends, model.config.threshold, packed=packed
-    )
+    threshold = model.config.threshold
+    best, depths, *_ = search(model, source, SEARCH, never_ends, threshold, packed=packed)
     assert depths is not None
     return best.tokens, {"encoder": depths, "decoder": best.depths}

@@ -263,7 +263,7 @@ def test_packed_weights_give_the_product_whatever_rows_share_it(rows, inputs, ou
 def test_rotary_positions_run_in_the_interpreter_and_are_exact_far_along():
     rotary = Rotary(AttentionConfig(head_dim=6, positions="rotary"), rngs=None)
     x, position = normal(2, 3, 2, 6), np.array([[0, 1, 2], [355, 32767, 99999]], np.int32)
-    found = map_rows(np.ones((2, 3), bool), rotary.rotate, (x, position))
+    found = rows.map_rows(np.ones((2, 3), bool), rotary.rotate, (x, position))
     expected = rotary.rotate(x.reshape(6, 2, 6), position.ravel())
     np.testing.assert_allclose(found.reshape(6, 2, 6), expected, atol=2e-6)
 
