@@ -47,7 +47,7 @@ class Window:
 
     def __init__(self, stored: dict[str, Any]) -> None:
         self.updates: int = stored.get("updates", 0)
-        self._sums = {name: np.float32(x) for name, x in stored.items() if name != "updates"}
+        self._sums: dict[str, Any] = {n: np.float32(x) for n, x in stored.items() if n != "updates"}
 
     def add(self, metrics: Metrics) -> None:
         sums = {name: x for name, x in metrics.items() if name != "signal"}

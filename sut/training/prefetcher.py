@@ -67,7 +67,9 @@ class Prefetcher:
         if self._running is None:
             return
         (update, metrics), self._running = self._running, None
-        signal, *values = (np.asarray(metrics[name]) for name in ("signal", *_MUST_BE_FINITE))
+        signal, *values = (
+            np.asarray(metrics[name]).item() for name in ("signal", *_MUST_BE_FINITE)
+        )
         self.signal = int(signal)
         self.speed.updates += 1
         for name, value in zip(_MUST_BE_FINITE, values, strict=True):
