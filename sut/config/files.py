@@ -25,6 +25,7 @@ _PACKAGE = Path(__file__).parents[1]
 PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 MAX_EXTENDED = 100  # Files in one chain of `extends`.
 _MAY_BE_REMOTE = (*(f"data.{key}" for key in DATA_FILE_KEYS), "data.vocabulary", "train.init_from")
+_STOP = "decode.stop"  # The one key that holds any text at all.
 
 # `{"train.updates": 500}`, `{"train": {"updates": 500}}` or `["train.updates=500"]`.
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -71,6 +72,8 @@ def as_words(overrides: Overrides, prefix: str = "") -> list[str]:
         key = look_up(f"{prefix}{name}")
         if isinstance(value, Mapping) and (key is None or key.section):
             words += as_words(value, f"{prefix}{name}.")
+        elif f"{prefix}{name}" == _STOP and isinstance(value, str | None):
+            words += as_words({_STOP: [value] if value else []})  # One string, whatever it holds.
         elif value is None or isinstance(value, list | tuple | Mapping):
             words.append(f"{prefix}{name}={json.dumps(value, default=str, ensure_ascii=False)}")
         else:
@@ -181,7 +184,7 @@ def _only_holds_an_anchor(name: yaml.Node, node: yaml.Node, aliased: set[yaml.No
 def _add(settings: Settings, key: str, setting: Setting) -> None:
     known = look_up(key)
     # A part's own setting may be a URL, such as a tracker's address.
-    if known and not known.part and isinstance(setting.text, str):
+    if known and not known.part and key != _STOP and isinstance(setting.text, str):
         for word in setting.text.split(","):
             if not (key in _MAY_BE_REMOTE and is_remote(word.strip())):
                 refuse_url(word, f"{setting.origin}: {key}: ")

@@ -125,7 +125,7 @@ def _members(annotation: Any) -> Iterator[Any]:
 def _parse_list(text: str) -> Any:
     """`a,b` or `[a, b]`."""
     if not text.startswith(("[", "{")):
-        return [word.strip() for word in text.split(",") if word.strip()]
+        return [word.strip() for word in text.split(",") if word.strip()] or [text]
     try:
         root = parse_yaml(text, "").root
         return root and as_text(root)
