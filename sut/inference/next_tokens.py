@@ -20,9 +20,7 @@ class Rules(NamedTuple):
     sampling: Sampling | None = None
     # Whether the text goes on past the length limit, so that ending there costs nothing.
     may_go_on: Bool[Array, ""] | bool = False
-    spaced: Mask | None = (
-        None  # The tokens that may come first, after a prompt that gave up a space.
-    )
+    spaced: Mask | None = None  # What may come first, after a prompt that gave up a space.
     stops: Int[Array, "states vocabulary"] | None = None  # From `sut.inference.stops`.
 
 
@@ -76,8 +74,6 @@ def next_tokens(
         chosen = jnp.take_along_axis(logits[:, 0], tokens, axis=1, mode="clip")
     end_costs = rules.allowed[end] & ~jnp.asarray(rules.may_go_on)
     forced = jnp.where(end_costs, logits[:, :, end] - log_mass, 0)
-    forced, must_end = (
-        jnp.where(jnp.arange(count)[None] == 0, forced, -jnp.inf),
-        turn.must_end[:, None],
-    )
+    forced = jnp.where(jnp.arange(count)[None] == 0, forced, -jnp.inf)
+    must_end = turn.must_end[:, None]
     return Options(jnp.where(must_end, forced, chosen - log_mass), jnp.where(must_end, end, tokens))

@@ -61,6 +61,12 @@ class SearchState(NamedTuple):
     source_depths: Int[Array, "prompts length"]
 
 
+class _Passing(NamedTuple):
+    decoder: DecoderState
+    passes: Int[Array, ""]
+    waited: Int[Array, ""]  # Passes that slots sat out, added up.
+
+
 _Counted = tuple[SearchState, Int[Array, ""]]  # With the rounds that are left.
 
 
@@ -161,10 +167,8 @@ class Search:
         (places,) = jnp.nonzero(is_free, size=self.group, fill_value=self.slots)
         prompt = state.admitted + jnp.arange(self.group)
         is_taken = (places < self.slots) & (prompt < self.queued)
-        places, prompt = (
-            jnp.where(is_taken, places, self.slots),
-            jnp.where(is_taken, prompt, prompts),
-        )
+        places = jnp.where(is_taken, places, self.slots)
+        prompt = jnp.where(is_taken, prompt, prompts)
         source = self.queue.source.at[prompt].get(mode="fill", fill_value=PADDING)
 
         reader = CachedDecoder(self.model.decoder, self.kernels, self.threshold, self.beam)
@@ -217,10 +221,17 @@ class Search:
         live = self.kernels((is_open & is_ready[:, None]).reshape(-1, 1))
         states, decoder = self.decoder.finish(decoder, live.mask)
         turn = jax.tree.map(lambda x: x.repeat(self.beam), slots.turn)
-        choice = (self.rules, self.config, self.end)
-        options = next_tokens(self.output_layer(states, live), live, turn, *choice)
-        counts = (self._by_slot(decoder.depth), slots.position, slots.turn.written, slots.limit)
-        beams, parent = slots.beams.grown(options, *counts, *choice)
+        logits, config, rules = self.output_layer(states, live), self.config, self.rules
+        beams, parent = slots.beams.grown(
+            next_tokens(logits, live, turn, rules, config, self.end),
+            depth=self._by_slot(decoder.depth),
+            position=slots.position,
+            written=slots.turn.written,
+            limit=slots.limit,
+            rules=rules,
+            config=config,
+            end=self.end,
+        )
         if self.beam > 1:
             rows = self._by_slot(jnp.arange(len(position)))
             order = jnp.where(is_ready[:, None], rows[:, :1] + parent, rows)
@@ -239,15 +250,16 @@ class Search:
         # About half of a pass is arithmetic, which a row that waits does not lose.
         patience = 2 * self._round_cost * is_busy.sum() if self._mixes_depths else jnp.inf
 
-        def goes_on(now: tuple[DecoderState, Array, Array]) -> Bool[Array, ""]:
-            return self._anyone(now[0].looping.any() & (now[2] < patience))
+        def goes_on(now: _Passing) -> Bool[Array, ""]:
+            return self._anyone(now.decoder.looping.any() & (now.waited < patience))
 
-        def take_step(now: tuple[DecoderState, Array, Array]) -> tuple[DecoderState, Array, Array]:
-            decoder = self.decoder.step(now[1], now[0])
+        def take_step(now: _Passing) -> _Passing:
+            decoder = self.decoder.step(now.passes, now.decoder)
             waiting = is_busy & ~self._by_slot(decoder.looping).any(1)
-            return decoder, now[1] + 1, now[2] + waiting.sum()
+            return _Passing(decoder, now.passes + 1, now.waited + waiting.sum())
 
-        return jax.lax.while_loop(goes_on, take_step, (decoder, jnp.int32(0), jnp.int32(0)))[0]
+        start = _Passing(decoder, jnp.int32(0), jnp.int32(0))
+        return jax.lax.while_loop(goes_on, take_step, start).decoder
 
     @property
     def _round_cost(self) -> float:

@@ -159,10 +159,8 @@ class CachedDecoder:
         context, open_cache = self._context(state._replace(cache=cache), mask)
         states, _ = stack.run_coda(stack.loop.rule.output(state.halting), context)
         is_new = mask & (jnp.arange(cache.writer.shape[1])[None] == state.position)
-        writer, depth = (
-            jnp.where(is_new, row, cache.writer),
-            jnp.where(is_new, state.depth, cache.depth),
-        )
+        writer = jnp.where(is_new, row, cache.writer)
+        depth = jnp.where(is_new, state.depth, cache.depth)
         return states, state._replace(cache=KVCache(open_cache.cache.entries, writer, depth))
 
     @cached_property
