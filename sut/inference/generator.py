@@ -29,6 +29,7 @@ from sut.tasks.codec import Codec, SpacedPrompt
 
 PROMPTS_PER_SLOT = 8  # In one queue.
 _ROUNDS_PER_CALL = 256  # Between calls, Python can be interrupted.
+_MAX_PROGRAMS = 32
 
 
 class Request(NamedTuple):
@@ -112,7 +113,8 @@ class Generator:
             slots = 1 if len(lengths) == 1 and not shared else -(-rows // devices)
             buckets.setdefault((slots, length), []).append(members)
         for (wanted, length), parts in buckets.items():
-            slots = slots_that_fit(request.model, decode, length, wanted, self._partitioner)
+            packed = self._pack(request)
+            slots = slots_that_fit(request.model, packed, decode, length, wanted, self._partitioner)
             members, size = np.concatenate(parts), PROMPTS_PER_SLOT * slots * devices
             for first in range(0, len(members), size):
                 yield members[first : first + size], slots, length
@@ -146,7 +148,7 @@ class Generator:
         partitioner, weights = self._partitioner, request.weights
         settings = (rules, jax.device_put(np.float32(request.threshold), partitioner.everywhere))
         # What differs between equal programs comes in `rules`.
-        fixed = {"seed": 0, "stop": (), "top_p": 1, "temperature": bool(request.decode.temperature)}
+        fixed = {"seed": 0, "stop": (), "top_p": 1, "temperature": float(bool(rules.sampling))}
         request = request._replace(decode=request.decode.model_copy(update=fixed))
         shapes = str(jax.tree.map(np.shape, (rules, queue)))
 
@@ -156,9 +158,12 @@ class Generator:
         if key() not in self._programs:
             build = partial(self._compile, request, settings, queue, slots)
             programs = compiled(build, partitioner.kernels_name)
-            self._programs[key()] = programs
-        programs, packed = self._programs[key()], self._pack(request)
-        given = (weights, packed, settings, queue)
+        else:
+            programs = self._programs.pop(key())
+        self._programs[key()] = programs  # Last, as the one that was used last.
+        if len(self._programs) > _MAX_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        given = (weights, self._pack(request), settings, queue)
 
         def run(rounds: int) -> Iterator[_Progress]:
             state, is_done = programs.start(*given), False
