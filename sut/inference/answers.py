@@ -38,9 +38,15 @@ class Answers(NamedTuple):
 
     def text(self, codec: Codec, source: list[int], tokens: Int[np.ndarray | Array, " _"]) -> str:
         """Of one of these answers, up to any stop string."""
-        return before_stop(
-            codec.decode_after(source, tokens[tokens != PADDING].tolist()), self.stops
-        )
+        return answer_text(codec, source, tokens[tokens != PADDING].tolist(), self.stops)
+
+
+def answer_text(codec: Codec, source: list[int], tokens: list[int], stops: Sequence[str]) -> str:
+    text = codec.decode_after(source, tokens)
+    # A line loses its last space, which may be the one that completed a stop string.
+    if stops and tokens and not text.endswith(" ") and codec.token_bytes()[tokens[-1]] == b" ":
+        return before_stop(f"{text} ", stops)[: len(text)]
+    return before_stop(text, stops)
 
 
 def without_blanks(inputs: Sequence[list[int]]) -> tuple[Indices, Sequences]:

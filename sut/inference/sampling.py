@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from sut.config import DecodeConfig
 from sut.kernels.hashing import derive
+from sut.tasks.codec import SpacedPrompt
 
 Logits = Float[Array, "rows choices"]
 Scalar = Float[Array, ""] | float
@@ -28,7 +29,8 @@ class Seeds:
         self._seed, self._seen = seed, Counter[int]()
 
     def __call__(self, ids: Sequence[int]) -> int:
-        tokens = zlib.crc32(np.asarray(ids, "<i4").tobytes())
+        space = b" " * isinstance(ids, SpacedPrompt)
+        tokens = zlib.crc32(np.asarray(ids, "<i4").tobytes() + space)
         self._seen[tokens] += 1
         words = np.random.SeedSequence([self._seed, tokens, self._seen[tokens]]).generate_state(1)
         return int(words[0]) >> 1  # It travels as a token, so it must not be negative.

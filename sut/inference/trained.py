@@ -260,8 +260,6 @@ class TrainedModel:
         own = {
             key: x for key in ("steps", "threshold") if (x := settings.pop(key, None)) is not None
         }
-        if isinstance(settings.get("stop"), str):
-            settings["stop"] = [settings["stop"]]
         config = load_config(self.config, {"decode": settings, "model": own})
         request = self._request(config.model.threshold, None, config.decode)
         if (steps := config.model.steps) == self.config.model.steps:

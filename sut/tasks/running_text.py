@@ -164,6 +164,8 @@ class RunningTextTask(LanguageModelTask):
     def decode_after(self, source: Sequence[int], answer: Sequence[int]) -> str:
         """Some vocabularies would drop a space that opens a text."""
         text = self.decode([*source, *answer])[len(self.decode(source)) :]
+        if "\ufffd" in text:  # For one bad byte, some also lose the good characters before it.
+            text = b"".join(self.token_bytes()[n] for n in answer).decode(errors="replace")
         has_space = isinstance(source, SpacedPrompt) and text.startswith(" ")
         return text[has_space:]
 

@@ -7,16 +7,29 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sut
+from sut.config.files import load_config
 from sut.data.pretrained_vocabulary import PretrainedVocabulary
 from sut.inference import stops
+from sut.inference.answers import answer_text
 from sut.inference.streaming import pieces
 from sut.model.weights import weights_of
+from sut.tasks import make_task
 from sut.tasks.codec import Codec, SpacedPrompt
 from tests.data.tokenizer_files import like_gpt, like_llama, save
 from tests.support import randomised
 
 TEXT = "the cat sat on the mat, and the dog ate the fish.\nGrüße aus Köln, 猫と犬。\n"
-PROMPTS = ["the cat", "Grüße", "the dog ate the", "on", "the mat, and", "fish.", "猫", "a", "cat "]
+PROMPTS = [
+    "the cat",
+    "Grüße",
+    "the dog ate the",
+    "on",
+    "the mat, and",
+    "fish.",
+    "猫",
+    "the cat ",
+    "a",
+]
 SETTINGS = {
     "data": {"vocabulary_size": 300, "block_size": 16, "valid_fraction": 0.1},
     "model": {
@@ -65,6 +78,9 @@ class Bytes(Codec):
     def decode(self, ids):
         return bytes(ids).decode(errors="replace")
 
+    def token_bytes(self):
+        return [bytes([n]) for n in range(256)]
+
 
 @given(st.text("ab é猫", max_size=12), st.lists(short.filter(bool), max_size=3))
 def test_pieces_never_split_a_character_or_show_part_of_a_stop_string(text, strings):
@@ -72,6 +88,23 @@ def test_pieces_never_split_a_character_or_show_part_of_a_stop_string(text, stri
     found = list(pieces(Bytes(), [], (tokens[:n] for n in range(len(tokens) + 1)), strings))
     assert "".join(found) == stops.before_stop(text, strings)
     assert strings or found == list(text)
+
+
+def test_a_stop_string_may_end_in_the_space_that_a_line_loses():
+    class Line(Bytes):
+        def decode(self, ids):
+            return super().decode(ids).strip()
+
+    assert answer_text(Line(), [], list(b"He left. "), [". "]) == "He left"
+    assert answer_text(Line(), [], list(b"He left. "), ["!"]) == "He left."
+
+
+@pytest.mark.parametrize("stop", ["\n", " ", "a, b", "null", "see, http://x"])
+def test_any_string_can_be_a_stop(stop):
+    for given_stop in (stop, [stop]):
+        assert load_config("lm-small", {"decode.stop": given_stop}).decode.stop == (stop,)
+    assert load_config("lm-small", ["decode.stop=,"]).decode.stop == (",",)
+    assert load_config("lm-small", {"decode": {"stop": None}}).decode.stop == ()
 
 
 def test_a_sample_is_the_same_alone_and_in_any_batch_and_order(trained):
@@ -144,13 +177,16 @@ def test_a_changed_weight_is_packed_again(trained):
 def test_a_cache_too_large_for_memory_is_refused_and_a_large_one_gets_fewer_slots(
     trained, monkeypatch
 ):
+    trained.generate(["the"])
+    ((packed, _),) = trained._generator._packed.values()
+    packed = sum(x.nbytes for x in jax.tree.leaves(packed))
     monkeypatch.setattr(trained.partitioner, "memory", 1e6)
     with (
         jax.no_tracing(),
         pytest.raises(sut.ResourceError, match=r"KV cache.*decode.max_new_tokens"),
     ):
         trained.generate(["the"], max_new_tokens=60000)
-    monkeypatch.setattr(trained.partitioner, "memory", 8 * trained.parameters + 20_000)
+    monkeypatch.setattr(trained.partitioner, "memory", 4 * trained.parameters + packed + 20_000)
     assert len(list(trained.answer(trained.encode(PROMPTS)))) == 2
 
 
@@ -163,6 +199,13 @@ def test_predict_streams_what_it_would_print_and_names_a_bad_line(command, folde
     assert "line 4" in streamed.err
     assert "--json" in refused("predict", folder, "--stream", "--json")
     assert "not empty" in refused("predict", folder, 'decode.stop=[""]')
+
+
+def test_a_character_that_is_cut_short_takes_no_other_with_it(tmp_path):
+    settings = {"data.vocabulary": save(tmp_path, like_llama())}
+    task = make_task(load_config("lm-small", settings))
+    answer = task.encode_target(" two\n猫犬")[:-1]
+    assert task.decode_after(task.encode("one猫"), answer) == " two\n猫\ufffd"
 
 
 @pytest.mark.parametrize("spec", [like_gpt, like_llama])
