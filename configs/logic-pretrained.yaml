@@ -22,3 +22,4 @@ train:
   curriculum: 2000
   validate_every: 1000
   validation_examples: 3000
+  checkpoint_every: 250
