@@ -17,6 +17,12 @@ class RotarySettings(Section):
     base: float = option(10_000.0, gt=1)
 
 
+class GridSettings(Section):
+    shape: tuple[PositiveInt, ...] = option(
+        (9, 9), "The size of each axis. Tokens fill the last first.", min_length=1
+    )
+
+
 class LearnedStepsSettings(Section):
     size: PositiveInt = option(32, "Step embeddings. Later steps share the last.", le=2**16)
 
@@ -68,6 +74,7 @@ class ScanSettings(Section):
 BUILT_IN_SETTINGS: dict[tuple[str, str], type[Section]] = {
     ("gate", "copy-gate"): CopyGateSettings,
     ("position scheme", "rotary"): RotarySettings,
+    ("position scheme", "grid"): GridSettings,
     ("step embedding", "learned"): LearnedStepsSettings,
     ("depth sampler", "uniform"): UniformDepthSettings,
     ("depth sampler", "poisson"): PoissonDepthSettings,

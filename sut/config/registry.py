@@ -40,6 +40,7 @@ BUILT_IN = {
     "position scheme": {
         "relative": "sut.model.attention.positions:Relative",
         "rotary": "sut.model.attention.positions:Rotary",
+        "grid": "sut.model.attention.positions:Grid",
         "geometric": "sut.model.attention.geometric:Geometric",
         "none": "sut.model.attention.positions:PositionScheme",
     },

@@ -1,14 +1,16 @@
-"""Position schemes for self-attention: relative and rotary."""
+"""Position schemes for self-attention: relative, rotary, and rotary on a grid."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from sut.config import AttentionConfig, Config
-from sut.config.part_settings import RotarySettings
+from sut.config.part_settings import GridSettings, RotarySettings
 from sut.kernels import Live
 from sut.kernels.attended import Attended, Queries
 from sut.model.part import ModelPart
@@ -106,10 +108,41 @@ class Rotary(PositionScheme):
                 "features. Make it even"
             )
 
-    def rotate(self, x: Heads, position: Int[Array, " rows"]) -> Heads:
+    def angles(self, position: Int[Array, " rows"]) -> Float[Array, "rows pairs"]:
         size = self.config.head_dim
         frequency = self.settings.base ** -(jnp.arange(0, size, 2, dtype=float) / size)
-        angle = jnp.outer(position.astype(float), frequency)[:, None]
+        return jnp.outer(position.astype(float), frequency)
+
+    def rotate(self, x: Heads, position: Int[Array, " rows"]) -> Heads:
+        size, angle = self.config.head_dim, self.angles(position)[:, None]
         cos, sin = jnp.cos(angle), jnp.sin(angle)
         a, b = jnp.unstack(x.reshape(len(x), -1, size // 2, 2), axis=-1)
         return jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).reshape(x.shape)
+
+
+class Grid(Rotary):
+    """Axial RoPE on a grid that wraps round. The pairs of features take the axes in turn.
+
+    The `m`-th pair of an axis makes `m` whole turns along it.
+    """
+
+    Settings = GridSettings  # type: ignore[assignment]
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        super().check(config)
+        attention = config.model.attention
+        if attention.head_dim < (needed := 2 * len(attention.settings_of(cls).shape)):
+            raise ValueError(
+                f"model.attention.head_dim={attention.head_dim} has no pair of features for some "
+                f"axes of the grid. Raise it to {needed}"
+            )
+
+    def angles(self, position: Int[Array, " rows"]) -> Float[Array, "rows pairs"]:
+        shape = self.settings.shape
+        turns, axes = np.divmod(np.arange(self.config.head_dim // 2), len(shape))
+        stride = np.array([math.prod(shape[axis + 1 :]) for axis in axes], np.float32)
+        frequency = (2 * np.pi * (turns + 1) / np.take(shape, axes)).astype(np.float32)
+        # Fused kernels have no integer division. Whole turns make a remainder needless.
+        coordinate = jnp.outer(position.astype(float) + 0.5, 1 / stride).astype(int)
+        return coordinate.astype(float) * frequency[None]
