@@ -83,6 +83,10 @@ class TrainConfig(SectionWithParts):
     )
     depth: Annotated[str, Chooses("depth sampler")] = option("fixed", "Steps in each update.")
     backprop_steps: PositiveInt | None = option(None, "Backpropagate through only the last steps.")
+    segment_steps: PositiveInt | None = option(
+        None, "Steps in an update, whose last state the next update goes on from.", le=2**16
+    )
+    segments: PositiveInt = option(16, "Maximum such updates for one example.", le=2**16)
     log_every: PositiveInt = option(100, "In updates.")
     validate_every: PositiveInt = option(1000, "In updates, and at the end.")
     validation_examples: PositiveInt | None = option(

@@ -1,17 +1,30 @@
 """How many steps a tied model takes at each update of training."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from sut.config import Config
 from sut.config.part_settings import PoissonDepthSettings, UniformDepthSettings
 from sut.config.registry import Part
 from sut.errors import UserError
+from sut.kernels.arrays import select_rows
+from sut.model.halting.rules import Halting
 
 Steps = Int[Array, ""]
+
+
+class LoopState(NamedTuple):
+    """Where an earlier pass left the loop."""
+
+    halting: Halting
+    goes_on: Bool[Array, " batch"]  # The other sequences start afresh.
+
+    def or_afresh(self, fresh: Halting) -> Halting:
+        return jax.tree.map(partial(select_rows, self.goes_on), self.halting, fresh)
 
 
 class Unrolling(NamedTuple):
@@ -19,6 +32,7 @@ class Unrolling(NamedTuple):
 
     steps: Steps
     backprop_steps: int | None = None  # Gradients pass through only so many, counted from the last.
+    start: LoopState | None = None
 
     def truncates(self, steps: int) -> bool:
         return self.backprop_steps is not None and self.backprop_steps < steps

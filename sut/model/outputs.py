@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Bool, Float, Int
 
+from sut.model.halting.rules import Halting
 from sut.model.router import Usage
 
 StatesByStep = Float[Array, "steps batch length width"]
@@ -34,6 +35,7 @@ class StackOutput(NamedTuple):
     cost: Float[Array, "batch length"] | None = None  # As the halting rule counts it.
     hidden_states: StatesByStep | None = None  # `h` after each step. A halted token keeps its last.
     exits: Exits | None = None  # For a halting rule that scores every step.
+    end: Halting | None = None  # The loop's last state.
 
 
 class ModelOutput(NamedTuple):

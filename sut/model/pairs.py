@@ -98,7 +98,7 @@ class Sides(NamedTuple):
         tokens = {name: getattr(output, name) for name in ("states", "mask", "depth", "cost")}
         steps = {name: getattr(output, name) for name in ("remaining", "routing", "hidden_states")}
         return output._replace(
-            **jax.tree.map(self._rejoined, tokens), **jax.tree.map(by_step, steps)
+            **jax.tree.map(self._rejoined, tokens), **jax.tree.map(by_step, steps), end=None
         )
 
     def _rejoined(self, x: Shaped[Array, "inputs length *rest"]) -> Array:

@@ -146,8 +146,11 @@ class Stack(nnx.Module):
     ) -> tuple[States, dict[str, KeyValues | None], tuple[Records, States | None]]:
         """`h ← block(h, keys and values from s)`, for each block of the tied group."""
         number, live, residual = step.number, step.live, step.h
-        h = self._with_step_inputs(step.h, x, number, live, live)
-        s = self._with_step_inputs(step.s, x, number, live, context.kernels(step.changed))
+        taken = number
+        if context.unrolling and context.unrolling.start:  # An injection tells 0 from more.
+            taken += context.unrolling.start.goes_on[:, None]
+        h = self._with_step_inputs(step.h, x, taken, live, live)
+        s = self._with_step_inputs(step.s, x, taken, live, context.kernels(step.changed))
         # A token that has just halted gets its last key and value, if anyone is left to read them.
         stale = live if context.cache else context.kernels(step.changed & live.mask.any(1)[:, None])
         new_kv, records = dict(old_kv), {}
@@ -255,7 +258,7 @@ class Stack(nnx.Module):
         choices = {name: Choices(x.chosen, x.gates) for name, x in routers.items()}
         cost = rule.checked("cost", rule.cost(remaining, depth), depth)
         return StackOutput(
-            states, context.mask, remaining, depth, usage, choices, cost, by_step, exits
+            states, context.mask, remaining, depth, usage, choices, cost, by_step, exits, looped.end
         )
 
     def named(self, part: str) -> dict[str, Block]:

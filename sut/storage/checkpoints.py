@@ -50,6 +50,8 @@ class Progress:
     since_best: int = 0  # Validations since the chief score last rose to a new best.
     # The checkpoint from before the decay of `wsd`, and those that were then the best.
     before_decay: list[int] = field(default_factory=list)
+    # The rows and length of the batch whose state the checkpoint carries to the next update.
+    carried_shape: list[int] = field(default_factory=list)
 
     @property
     def best_updates(self) -> list[int]:

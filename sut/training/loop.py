@@ -25,8 +25,9 @@ from sut.training.metrics import Window
 from sut.training.optimizer import decay_start
 from sut.training.prefetcher import NotFiniteError, Prefetcher, require_finite
 from sut.training.profiling import Profiler
-from sut.training.resumption import saved_state
+from sut.training.resumption import saved_state, starting_carry
 from sut.training.saver import Saver
+from sut.training.segments import Carry
 from sut.training.trackers import Tracker
 from sut.training.train_state import TrainState
 from sut.training.validation import Validator
@@ -94,6 +95,7 @@ class Trainer:
 
         self._introduce()
         state, progress = self._starting_state(), self.progress
+        state = state._replace(carry=self._starting_carry())
         self._keep_before_decay()
         if hosts.is_leader():  # Only now is the checkpoint known to be whole.
             self.checkpoints.tidy(progress)
@@ -159,6 +161,14 @@ class Trainer:
         if not self.progress.update:
             return jax.block_until_ready(self.step.initial_state())
         return saved_state(self.checkpoints, self.progress.update, self.step, self.display.note)
+
+    def _starting_carry(self) -> Carry | None:
+        if not self.config.train.segment_steps:
+            return None
+        batch = self.prefetcher.batches[0]
+        shapes = tuple((self.step.fitted_rows(len(side)), side.shape[1]) for side in batch)
+        carry = self.step.carry_shapes(shapes)
+        return carry and starting_carry(self.checkpoints, self.progress, carry, self.display.note)
 
     def _validate_log_and_save(self, state: TrainState) -> None:
         """Validate, log and save as due. The log comes first, so no saved update is missing."""
@@ -237,4 +247,5 @@ class Trainer:
         self.prefetcher.wait()
         with self.speed.paused():
             self.progress.window = self.window.stored()
+            self.progress.carried_shape = [*state.carry.batch.source.shape] if state.carry else []
             self.saver.start(self.progress, state)

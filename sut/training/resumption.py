@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import count
 
 import jax
+import jax.numpy as jnp
 
 from sut.config import Config
 from sut.config.data import DATA_FILE_KEYS, DATA_FOLDER_KEYS
@@ -16,6 +17,7 @@ from sut.storage.metrics_file import read_records
 from sut.storage.migrations import trained_variables
 from sut.storage.run_folder import RunFolder
 from sut.training.optimizer import make_optimizer
+from sut.training.segments import Carry
 from sut.training.step import TrainStep
 from sut.training.train_state import TrainState
 
@@ -61,6 +63,17 @@ def saved_state(
     )
     needed = trained_variables.only(stored["optimizer"], shapes.optimizer)
     return TrainState(stored["weights"], needed)
+
+
+def starting_carry(
+    checkpoints: Checkpoints, progress: Progress, shapes: Carry, note: Callable[[str], None]
+) -> Carry:
+    """That of the checkpoint, if it has one of these shapes, or else an empty one."""
+    if progress.carried_shape == [*shapes.batch.source.shape]:
+        return checkpoints.load(progress.update, carry=shapes)["carry"]
+    if progress.carried_shape:
+        note("the batch has another shape now, so each row starts a new example")
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
 
 
 def check_nothing_was_saved(run: RunFolder) -> None:

@@ -9,12 +9,14 @@ import optax
 from jaxtyping import Array, Int, PyTree
 
 from sut.model.weights import Weights
+from sut.training.segments import Carry
 
 
 class TrainState(NamedTuple):
     weights: Weights
     optimizer: optax.OptState
     average: Weights | None = None  # With `train.ema`, of each weight that takes a gradient.
+    carry: Carry | None = None  # With `train.segment_steps`.
 
     @property
     def for_inference(self) -> Weights:
@@ -25,7 +27,7 @@ class TrainState(NamedTuple):
         parts = {"weights": self.for_inference, "optimizer": self.optimizer}
         if self.average:
             parts["unaveraged"] = {name: self.weights[name] for name in self.average}
-        return parts
+        return parts | ({"carry": self.carry} if self.carry else {})
 
     @classmethod
     def restored(cls, weights: Weights, optimizer: Any, unaveraged: Any = None) -> "TrainState":

@@ -37,6 +37,7 @@ class Looped(NamedTuple):
     depth: Int[Array, "batch length"]  # The number of steps that each token took.
     records: PyTree  # Zeros for the steps after the last token halted.
     s: Float[Array, "batch length width"]  # What other tokens attended to last.
+    end: Halting | None = None  # From which a later pass can go on.
 
 
 class _State(NamedTuple):
@@ -94,7 +95,7 @@ class HaltingLoop(nnx.Module):
     ) -> Looped:
         """For a function that does its work through `step.live`, which may have no live token.
 
-        `limits` gives some tokens fewer steps, and `unrolling` gives one update fewer.
+        `limits` gives some tokens fewer steps, and `unrolling` gives one update fewer or a start.
         With `remat`, the backward pass keeps only each step's state, and redoes the rest.
         """
         live_of = kernels or select_kernels()
@@ -113,13 +114,16 @@ class HaltingLoop(nnx.Module):
             return _State(new, state.depth + is_live, carry), (remaining, record)
 
         halting = self.begin(jnp.where(mask[..., None], x, 0))
+        if unrolling and unrolling.start:
+            halting = unrolling.start.or_afresh(halting)
         start = _State(halting, jnp.zeros(mask.shape, int), carry)
         loop = Loop(take_step, live_mask, steps, remat)
         if unrolling and unrolling.truncates(steps):
             end, (remaining, records) = repeat_truncated(live_of(mask), loop, start, unrolling)
         else:
             end, (remaining, records) = live_of(mask).repeat(loop, start)
-        return Looped(self.rule.output(end.halting), remaining, end.depth, records, end.halting.s)
+        output = self.rule.output(end.halting)
+        return Looped(output, remaining, end.depth, records, end.halting.s, end.halting)
 
     def begin(self, x: Float[Array, "batch length width"]) -> Halting:
         return Halting(x, x, jnp.zeros(x.shape[:2]), self.rule.start(x))
