@@ -50,6 +50,10 @@ class CrossedPairsSettings(Section):
     partners: PositiveInt = option(16, "New pairs per formula.", le=1024)
 
 
+class CorrectnessSettings(Section):
+    weight: NonNegativeFloat = option(0.5)
+
+
 class WeightsAndBiasesSettings(Section):
     project: str | None = option(None, "Unset, `WANDB_PROJECT` or `sut`.")
     entity: str | None = option(None)
@@ -81,6 +85,7 @@ BUILT_IN_SETTINGS: dict[tuple[str, str], type[Section]] = {
     ("halting rule", "ponder"): PonderNetSettings,
     ("pair encoder", "siamese"): SiameseSettings,
     ("extra loss", "crossed-pairs"): CrossedPairsSettings,
+    ("extra loss", "correctness"): CorrectnessSettings,
     ("tracker", "wandb"): WeightsAndBiasesSettings,
     ("task", "lookup"): LookupSettings,
     ("task", "scan"): ScanSettings,

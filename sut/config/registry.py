@@ -29,6 +29,7 @@ BUILT_IN = {
         "stick-breaking": "sut.model.halting.rules:StickBreaking",
         "act": "sut.model.halting.rules:AdaptiveComputationTime",
         "ponder": "sut.model.halting.rules:PonderNet",
+        "confidence": "sut.model.halting.rules:Confidence",
         "convergence": "sut.model.halting.rules:Convergence",
     },
     "norm": {"layer": "sut.model.norms:LayerNorm", "rms": "sut.model.norms:RMSNorm"},
@@ -73,7 +74,10 @@ BUILT_IN = {
         "connectivity": "sut.tasks.synthetic.connectivity:ConnectivityTask",
         "lookup": "sut.tasks.synthetic.lookup:LookupTask",
     },
-    "extra loss": {"crossed-pairs": "sut.tasks.logic.crossed_pairs:CrossedPairs"},
+    "extra loss": {
+        "crossed-pairs": "sut.tasks.logic.crossed_pairs:CrossedPairs",
+        "correctness": "sut.training.losses:Correctness",
+    },
     "optimizer": {"adam": "sut.training.optimizer:Adam", "muon": "sut.training.optimizer:Muon"},
     "tracker": {
         "tensorboard": "sut.training.trackers:TensorBoard",

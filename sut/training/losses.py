@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
-from sut.config import LossConfig
+from sut.config import Config, LossConfig
+from sut.config.part_settings import CorrectnessSettings
 from sut.errors import UserError
 from sut.kernels.cross_entropy import token_losses
 from sut.model import PADDING, ModelOutput, StackOutput, Transformer, Usage
 from sut.model.extra_loss import BatchLoss, ExtraLoss, ForwardPass, Mean, Scalar, Update
+from sut.model.halting.rules import TINY
 from sut.training.metrics import OWN_NAMES
 
 # The sums that each term of the loss needs. They add up over devices and microbatches.
@@ -115,6 +117,29 @@ class HaltingCost(ExtraLoss):
     def weight(self, update: Update) -> Scalar:
         warmed = jnp.minimum(1, (update + 1) / max(self.config.act_warmup, 1))
         return self.config.act_weight * warmed
+
+
+class Correctness(ExtraLoss):
+    """Binary cross-entropy: what remains at a token's last step is its chance of being wrong."""
+
+    Settings = CorrectnessSettings  # type: ignore[assignment]
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        if config.model.layout != "tagger":
+            raise ValueError(
+                "loss.extra=correctness needs an answer at each token. Set model.layout=tagger"
+            )
+
+    def sums(self, forward: ForwardPass) -> Mean:
+        stack = forward.stacks["encoder"]
+        if not (forward.model.config.halting and stack.end):
+            return Mean(jnp.zeros(()), jnp.zeros(()))
+        is_right = forward.model.classifier(stack.states).argmax(-1) == forward.target
+        log_wrong = jnp.where(stack.mask, stack.end.log_remaining, -1)
+        log_right = jnp.log(TINY - jnp.expm1(log_wrong))
+        total = -jnp.where(is_right, log_right, log_wrong).sum(where=stack.mask)
+        return Mean(total, stack.mask.sum(dtype=float))
 
 
 def cross_entropy(

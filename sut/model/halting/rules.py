@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PyTree
 
-from sut.config import ModelConfig
+from sut.config import Config, ModelConfig
 from sut.config.part_settings import PonderNetSettings
 from sut.model.halting.head import HaltingHead
 from sut.model.part import ModelPart
@@ -135,6 +135,30 @@ class PonderNet(StickBreaking):
         p = halting_probability(remaining)
         log_ratio = jnp.log(jnp.maximum(p, TINY)) - jnp.log(jnp.maximum(prior, TINY))[:, None, None]
         return (p * log_ratio).sum(0)
+
+
+class Confidence(HaltingRule):
+    """A token stops once its head gives its answer a chance of over `threshold` of being right.
+
+    Doubt does not wear down with the steps, as a stick does, so the loop can run far longer than
+    in training. The head is the early-exit classifier of Schuster et al. (2022), and the extra loss
+    `correctness` trains it.
+    """
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        if config.model.halting and "correctness" not in config.loss.extra:
+            raise ValueError(
+                "model.halting_rule=confidence has a head that only one loss trains. "
+                "Set loss.extra=correctness"
+            )
+
+    def update(self, old: Halting, h: Rows, logit: Logit | None) -> Halting:
+        assert logit is not None
+        return Halting(h, h, jax.nn.log_sigmoid(-logit), None)
+
+    def cost(self, remaining: Remaining, depth: Depth) -> Cost:
+        return depth.astype(float)  # It has no gradient, which would make the head overconfident.
 
 
 class Convergence(HaltingRule):
