@@ -22,7 +22,7 @@ from sut.storage.models import open_folder
 from sut.storage.stored_task import inherit_task, open_task
 from sut.system.remote import exists
 from sut.tasks import Task, make_task
-from sut.tasks.classification import ClassificationTask
+from sut.tasks.labels import LabellingTask
 from sut.tasks.text_task import TextTask
 from sut.training.step import TrainStep
 from sut.training.train_state import TrainState
@@ -80,7 +80,7 @@ class Origin:
         own = self._with_other_tokens
         task = own or inherit_task(self.folder, self.config)
         old = self._old_task or task
-        classes = task.start_from(old) if isinstance(task, ClassificationTask) else None
+        classes = task.start_from(old) if isinstance(task, LabellingTask) else None
         tokens = self._tokens_kept(old, own) if own else None
         old_model = abstract_model(self._trained.model, old.symbols)
         new_model = abstract_model(self.config.model, task.symbols)
