@@ -26,7 +26,7 @@ HELD_AS = {
     "uint32": np.uint32,
     "bool": np.int32,
 }
-_SAME = ("copy", "name", "reshape", "squeeze", "stop_gradient")
+_SAME = ("copy", "name", "reshape", "reshard", "squeeze", "stop_gradient")
 _OF_REALS = {
     *("add", "sub", "mul", "div", "max", "min", "eq", "ne", "lt", "le"),
     *("exp", "tanh", "logistic", "erf", "sqrt", "log", "log1p", "expm1", "sin", "cos"),
