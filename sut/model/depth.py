@@ -110,10 +110,11 @@ def _check_truncation(config: Config) -> None:
     model, chosen = config.model, f"train.backprop_steps={config.train.backprop_steps}"
     if not model.tied:
         raise UserError(f"{chosen} needs a loop, and an untied model has none. Set it to null.")
-    if model.halting or model.log_steps:
+    # Under a drawn depth, each step is among the last in some updates.
+    if (model.halting or model.log_steps) and config.train.depth == "fixed":
         raise UserError(
             f"{chosen} would leave tokens that stop early with no gradient. "
-            "Set model.halting and model.log_steps to false, or set it to null."
+            "Set train.depth=uniform, or use train.segment_steps in its place."
         )
     if model.injection == "none":
         raise UserError(
