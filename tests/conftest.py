@@ -69,6 +69,14 @@ def run(finished_run, tmp_path):
 
 
 @pytest.fixture
+def puzzles(tmp_path):
+    """A folder in the layout of Sudoku-Extreme."""
+    from tests.sudokus import write_puzzles
+
+    return write_puzzles(tmp_path / "puzzles")
+
+
+@pytest.fixture
 def command(capsys, monkeypatch):
     """Runs `sut` in this process."""
     from sut.cli import main

@@ -61,7 +61,7 @@ class DataConfig(SectionWithParts):
 
     task: Annotated[str, Chooses("task")] = option("logic", eval=False, fine_tune=False)
     path: DataPath | None = option(
-        None, "The folder of logic, CFQ or SCAN, CFQ's archive, or an automaton.", resume=True
+        None, "The folder of a built-in task, CFQ's archive, or an automaton.", resume=True
     )
     split: str | None = option(None, "Logic: `A`, `B` or `C`. CFQ: `mcd1` to `mcd3`.", eval=False)
     max_length: PositiveInt = option(512, "Maximum input tokens.", le=MAX_LENGTH, resume=True)
@@ -74,7 +74,7 @@ class DataConfig(SectionWithParts):
     generated_tests: PositiveInt | None = option(
         None, "Maximum size of a generated test split. Unset, 1,000 if synthetic.", resume=True
     )
-    augment: bool = option(False, "Rename logic's variables or CFQ's entities; swap formulas.")
+    augment: bool = option(False, "Use the symmetries of logic, CFQ or Sudoku.")
     length: Length = option(16, "Synthetic tasks: the largest size trained on.")
     test_length: Length | None = option(None, "The largest size tested.", resume=True)
     symbols: int = option(

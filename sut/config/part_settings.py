@@ -3,7 +3,7 @@
 from string import ascii_lowercase
 from typing import Literal
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from sut.config.section import Section, option
 
@@ -74,6 +74,12 @@ class ScanSettings(Section):
     )
 
 
+class SudokuSettings(Section):
+    extra_givens: NonNegativeInt = option(
+        0, "In training, each puzzle has up to this many blanks filled in.", le=81
+    )
+
+
 # By kind and name.
 BUILT_IN_SETTINGS: dict[tuple[str, str], type[Section]] = {
     ("gate", "copy-gate"): CopyGateSettings,
@@ -89,4 +95,5 @@ BUILT_IN_SETTINGS: dict[tuple[str, str], type[Section]] = {
     ("tracker", "wandb"): WeightsAndBiasesSettings,
     ("task", "lookup"): LookupSettings,
     ("task", "scan"): ScanSettings,
+    ("task", "sudoku"): SudokuSettings,
 }

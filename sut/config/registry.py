@@ -66,6 +66,8 @@ BUILT_IN = {
         "translation": "sut.tasks.translation:TranslationTask",
         "seq2seq": "sut.tasks.seq2seq:Seq2SeqTask",
         "classification": "sut.tasks.classification:ClassificationTask",
+        "tagging": "sut.tasks.tagging:TaggingTask",
+        "sudoku": "sut.tasks.sudoku.task:SudokuTask",
         "cfq": "sut.tasks.cfq.task:CfqTask",
         "scan": "sut.tasks.scan:ScanTask",
         "language": "sut.tasks.language:LanguageTask",

@@ -25,6 +25,14 @@ class Difficulty:
     of_splits: Mapping[str, float] = field(default_factory=dict)  # Those that hold one level.
 
 
+class Board(NamedTuple):
+    """How a tagger's tokens fill a grid, row by row."""
+
+    columns: int
+    box: int = 1  # A thick line follows every so many cells.
+    blank: str = "."  # The token of a cell that is to be filled in.
+
+
 @dataclass(frozen=True)
 class Description:
     title: str = ""  # By default, the name that the task is registered under.
@@ -37,6 +45,7 @@ class Description:
     token_types: Mapping[str, str] = field(default_factory=lambda: WORD_TYPES)
     difficulty: Difficulty | None = None
     error: str = ""  # What `Task.judge` counts as wrong, if that is not plain.
+    board: Board | None = None
 
 
 class Verdict(NamedTuple):

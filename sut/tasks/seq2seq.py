@@ -20,6 +20,7 @@ from sut.system.text import composed
 from sut.tasks.description import Description
 from sut.tasks.text_task import FILE_KEYS, TEXT_KEYS, TextTask
 
+TABLE_KEYS = ("input_field", "target_field", "header", "separator", "quoted")
 _KINDS = "a TSV, CSV, JSONL or Parquet file"
 
 
@@ -40,16 +41,7 @@ class Seq2SeqTask(TextTask):
     SYMBOLIC: ClassVar[bool] = True
     MAX_DROPPED = 0
     ranked_by = "accuracy"
-    data_keys: ClassVar[Sequence[str]] = (
-        *FILE_KEYS,
-        "input_field",
-        "target_field",
-        "header",
-        "separator",
-        "quoted",
-        "max_ratio",
-        *TEXT_KEYS,
-    )
+    data_keys: ClassVar[Sequence[str]] = (*FILE_KEYS, *TABLE_KEYS, "max_ratio", *TEXT_KEYS)
 
     def __init__(self, config: Config, stored: Path | None) -> None:
         super().__init__(config, stored)

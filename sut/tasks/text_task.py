@@ -69,7 +69,10 @@ class TextTask(Task):
         self._has_begun = stored is not None and not config.train.init_from
         # The runs of release 0.1.0 take text as it was typed, and so do users' own vocabularies.
         self._composes = self._given is None or self._given.composes
-        self.test_splits = {"test": ""} if self.has_test_data else {}
+
+    @cached_property
+    def test_splits(self) -> dict[str, str]:  # type: ignore[override]
+        return {"test": ""} if self.has_test_data else {}
 
     @property
     def has_test_data(self) -> bool:

@@ -1,0 +1,1 @@
+"""Sudoku, as tagging: a digit for each of 81 cells."""
