@@ -194,6 +194,15 @@ def test_the_gate_and_the_directions_count_their_macs():
     assert found == plain | {"gates": 7 * 2 * 16 * 16, "attention_scores": scores}
 
 
+def test_on_a_grid_a_score_depends_on_the_offset_along_each_axis():
+    config = AttentionConfig(heads=1, head_dim=12, positions="grid", grid={"shape": [3, 4, 5]})
+    scheme = config.part("positions")(config, rngs=nnx.Rngs(0))
+    turned = np.asarray(scheme.rotate(jnp.ones((60, 1, 12)), jnp.arange(60)))[:, 0]
+    places = np.indices((3, 4, 5)).reshape(3, 60).T / [3, 4, 5]
+    angles = 2 * np.pi * (places[:, None] - places[None])
+    assert_close(turned @ turned.T, 2 * (np.cos(angles) + np.cos(2 * angles)).sum(-1))
+
+
 @pytest.mark.parametrize(
     ("preset", "words", "message"),
     [
@@ -204,6 +213,8 @@ def test_the_gate_and_the_directions_count_their_macs():
         (TINY, "train.depth=uniform train.uniform.least=3 train.uniform.most=2", "Lower it"),
         (TINY, "train.depth=uniform train.uniform.least=4", "more than model.steps=3"),
         (TINY, "model.pair_encoder=siamese", "model.segment_embedding=false"),
+        ("sudoku", "model.attention.head_dim=6", "Raise it to 8"),
+        (TINY, "loss.extra=correctness", "model.layout=tagger"),
         ("logic", "model.pair_encoder=siamese", "model.layout=classifier"),
         ("lookup", "model.pair_encoder=siamese", "inputs in two parts"),
         ("lookup", "model.attention.pattern=local", "cannot go with geometric attention"),

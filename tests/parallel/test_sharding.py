@@ -30,6 +30,7 @@ from sut.tasks import make_task
 from sut.training.step import TrainStep
 from sut.training.train_state import TrainState
 from tests.support import TINY, VOCAB, random_ids, randomised, read_metrics
+from tests.training.test_segments import carries
 
 SETTINGS = [
     "model.dropout=0",
@@ -113,6 +114,14 @@ def test_a_mesh_trains_as_one_device_does(on_8_devices, mesh):
     sorted_sizes = [int(n) for n in re.findall(r"= s32\[(\d+)\]\S* sort\(", program)]
     assert sorted_sizes or "expert" not in mesh
     assert all(size < 13 * 9 for size in sorted_sizes)  # Fewer pairs than the batch has tokens.
+
+
+@pytest.mark.slow
+def test_the_carried_state_does_not_depend_on_how_the_batch_is_split(on_8_devices):
+    *_, expected = on_8_devices(carries, ONE_DEVICE)
+    *_, found = on_8_devices(carries, "mesh.data=1 mesh.fsdp=2 train.microbatch_tokens=54")
+    assert expected[-1][1].loop.goes_on.any()
+    jax.tree.map(assert_close, found, expected)
 
 
 @cache
