@@ -23,7 +23,7 @@ from sut.model.parameters import linear, parameter
 from sut.model.router import LinearRouter, Router, TopKRouter, Usage, pick
 from sut.model.state import variable
 from sut.model.step_inputs import Injection, StepEmbedding
-from sut.tasks.description import Description, Difficulty, Published, Verdict
+from sut.tasks.description import Board, Description, Difficulty, Published, Verdict
 from sut.tasks.interface import HeldOut, Task
 from sut.tasks.words import WordTask
 from sut.training.callbacks import Event
@@ -38,6 +38,7 @@ __all__ = [
     "Batch",
     "BatchLoss",
     "Block",
+    "Board",
     "Config",
     "DepthSampler",
     "Description",

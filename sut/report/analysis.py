@@ -26,6 +26,7 @@ from sut.report.selection import (
     thinned,
 )
 from sut.report.statistics import Pool, grouped, summarise_depth, summarise_router
+from sut.report.steps import step_by_step
 from sut.report.words import words_by_depth
 from sut.storage.run_folder import RunFolder
 from sut.tasks import Task
@@ -122,6 +123,7 @@ class Analysis:
         shown += self._examples(lines, thresholds, model.task.scored_by_likelihood)
         own = thresholds.index(threshold)
         drawn = [example.traces[own] for example in shown[: len(self.own_lines) or 1]]
+        numbers["by_steps"] = step_by_step(model, self.splits, drawn)
         return Findings(numbers | {"traces": [trace.as_json() for trace in drawn]}, shown, drawn)
 
     def _levels(self, split: Split) -> Levels:

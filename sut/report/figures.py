@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from sut.inference.tracing import Trace
-from sut.report import plots
+from sut.report import plots, step_plots
 from sut.report.analysis import Findings, RunNumbers
 from sut.report.model_description import rule_words
 from sut.report.statistics import PARTICULAR_TOKENS
@@ -21,6 +22,7 @@ from sut.system.printable import printable
 # Sizes are in inches.
 _SIZE = (4.2, 3.0)
 _CELL_WIDTH, _CELL_HEIGHT, _LETTER_WIDTH = 0.27, 0.2, 0.075
+_GRID_CELL, _MAX_MAP_HEIGHT = 0.22, 6.4
 _MAX_TOKENS_ACROSS = 32
 _NO_DATE = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
@@ -79,7 +81,7 @@ def show(trace: Trace, quantity: str = "remaining mass") -> Picture:
 
     steps = len(trace.first_stack.remaining)
     labels = sum(_width(trace.stacks[stack].tokens[tokens]) for stack, tokens in rows)
-    height = len(rows) * (max(steps * _CELL_HEIGHT, 1) + 0.35) + labels
+    height = len(rows) * (min(max(steps * _CELL_HEIGHT, 1), _MAX_MAP_HEIGHT) + 0.35) + labels
     return Picture(draw, (across * _CELL_WIDTH + 1.4, height))
 
 
@@ -113,6 +115,9 @@ def _charts(runs: plots.Runs) -> Iterator[tuple[str, Chart]]:
 
     halting = any(run["halting"] for run in runs)
     difficulty = runs[0]["difficulty"]
+    yield from _grid_charts(runs)
+    if any(run["by_steps"] for run in runs):
+        yield "score-by-steps", chart("steps", "Score by steps", step_plots.plot_score_by_steps)
     if halting:
         title = f"Depth by {difficulty}"
         yield "depth-by-difficulty", chart("depth", title, plots.plot_depth_by_difficulty)
@@ -152,6 +157,24 @@ def _word_charts(runs: plots.Runs) -> Iterator[tuple[str, Chart]]:
                 title = f"Words that take the most and fewest {stack} steps"
                 title += f" in {run['name']}" * (len(runs) > 1)
                 yield _file_name(runs, number, "words", stack), Chart("depth", picture, title)
+
+
+def _grid_charts(runs: plots.Runs) -> Iterator[tuple[str, Chart]]:
+    for number, run in enumerate(runs):
+        for example, grid in enumerate(run["by_steps"]["grids"] if run["by_steps"] else ()):
+            columns = run["by_steps"]["columns"]
+            width, height = len(grid["steps"]) * (columns + 0.5), len(grid["depths"]) / columns
+            size = (_GRID_CELL * width + 0.7, _GRID_CELL * height + 0.45)
+            picture = Picture(partial(_draw_grids, run=run, example=example), size)
+            title = "One grid, step by step" + f", in {run['name']}" * (len(runs) > 1)
+            yield _file_name(runs, number, "grid", str(example + 1)), Chart("grids", picture, title)
+
+
+def _draw_grids(figure: Figure, run: RunNumbers, example: int) -> None:
+    axes = figure.subplots(1, len(run["by_steps"]["grids"][example]["steps"]), squeeze=False)[0]
+    meshes = [step_plots.plot_grid(ax, run, example, stage) for stage, ax in enumerate(axes)]
+    options: dict[str, Any] = {"shrink": 0.9, "pad": 0.015, "ticks": MaxNLocator(5, integer=True)}
+    figure.colorbar(meshes[-1], ax=list(axes), label="depth (steps)", **options)
 
 
 def _draw_words(figure: Figure, run: RunNumbers, stack: str) -> None:

@@ -26,6 +26,11 @@ _RULES = {
         "Under PonderNet, a token's mass is the chance that it has not yet halted, and its "
         f"likeliest step gives its output. {_HALTS}",
     ),
+    "confidence": RuleWords(
+        "chance of being wrong",
+        "A cell shows the chance that the token's answer is wrong, as the model judged it at the "
+        "step before. The token halts once that is less than 1 − threshold.",
+    ),
     "convergence": RuleWords(
         "relative movement",
         "A cell shows how far the step before moved the token's state, as a share of its norm, up "
@@ -80,6 +85,7 @@ def departures(run: Run) -> str:
         "blocks outside the loop": any(layers),
         "several blocks in a step": config["model.group"] > 1,
         "adapters for each step": config["model.adapter_rank"],
+        "a state carried between updates": config["train.segment_steps"],
         "shared experts": config["model.feed_forward.shared_experts"],
         "steps that grow with the length": config["model.log_steps"],
     }

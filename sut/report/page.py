@@ -31,6 +31,7 @@ def render_page(findings: Sequence[Findings]) -> str:
         charts.setdefault(section, []).append({"name": name, "title": title, "source": source})
     halting = any(run["halting"] for run in runs)
     sections = {
+        "steps": "steps" in charts and "Step by step",
         "maps": "Halting maps" if halting else "Examples",
         "depth": halting and "Depth",
         "trade-off": halting and "Trade-off",

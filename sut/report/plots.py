@@ -37,6 +37,7 @@ CURVES = {
 # The least range of a trade-off's axis, so that a change in a few answers does not fill it.
 _MIN_RANGE = 0.08  # Of a share, or else of the highest score.
 _MAX_WORD = 20  # Characters.
+_MAX_RULED_STEPS = 32  # With more, the lines between a map's cells would hide them.
 _LETTERS_ACROSS = 3  # A longer token is written upwards.
 
 
@@ -49,7 +50,8 @@ def plot_halting_map(
     steps = np.arange(1, len(part.remaining) + 1)
     mass = np.ma.masked_where(steps[:, None] > part.depths[tokens], part.remaining[:, tokens])
     edges = np.arange(len(names) + 1) - 0.5, np.arange(len(steps) + 1) + 0.5
-    mesh = ax.pcolormesh(*edges, mass, cmap=SHADES, vmin=0, vmax=1, edgecolor="white", lw=0.8)
+    line = 0.8 if len(steps) <= _MAX_RULED_STEPS else 0
+    mesh = ax.pcolormesh(*edges, mass, cmap=SHADES, vmin=0, vmax=1, edgecolor="white", lw=line)
     ax.xaxis.tick_top()
     ax.set_xticks(range(len(names)), names, **LITERAL)
     long = [len(name) > _LETTERS_ACROSS for name in names]
@@ -76,7 +78,7 @@ def plot_depth_by_difficulty(ax: Axes, runs: Runs) -> None:
     _mark_end_of_training(ax, runs[0])
     ax.set_xlabel(printable(runs[0]["difficulty"]), **LITERAL)
     ax.set(ylabel="mean depth (steps)", ylim=_depth_range(runs))
-    _finish(ax, entries)
+    finish(ax, entries)
 
 
 def plot_depth_by_token_type(ax: Axes, runs: Runs) -> None:
@@ -93,7 +95,7 @@ def plot_depth_by_token_type(ax: Axes, runs: Runs) -> None:
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlabel="depth (steps)", ylabel="token type", xlim=_depth_range(runs))
     ax.set_ylim(len(types) - 0.5, -0.5)
-    _finish(ax, entries)
+    finish(ax, entries)
 
 
 def plot_depth_by_word(ax: Axes, run: RunNumbers, stack: str) -> None:
@@ -117,7 +119,7 @@ def plot_live_share(ax: Axes, runs: Runs) -> None:
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.yaxis.set_major_formatter(percentages())
     ax.set(xlabel="step", ylabel="tokens still live", ylim=(0, 1.05))
-    _finish(ax, entries)
+    finish(ax, entries)
 
 
 def plot_trade_off(
@@ -155,7 +157,7 @@ def plot_trade_off(
     ax.set_ylim(low - 0.75 * spare, high + 0.25 * spare)
     ax.xaxis.set_major_formatter(percentages())
     ax.set_xlabel(f"{'MACs' if saving == 'macs' else 'time'} saved against threshold 1")
-    _label_metric(ax, runs[0])
+    label_metric(ax, runs[0])
     ax.grid(True)
     add_legend(ax, entries, loc="lower left", bbox_to_anchor=(0, 1), frameon=False, borderpad=0)
 
@@ -196,8 +198,8 @@ def plot_scores(ax: Axes, runs: Runs) -> None:
     ax.set_xlabel(printable(runs[0]["difficulty"]), **LITERAL)
     if is_share(runs[0], runs[0]["metric"]):
         ax.set_ylim(0, 1.03)
-    _label_metric(ax, runs[0])
-    _finish(ax, entries)
+    label_metric(ax, runs[0])
+    finish(ax, entries)
 
 
 def plot_expert_load(
@@ -254,7 +256,7 @@ def plot_training(ax: Axes, runs: Runs, curve: str = "loss") -> None:
         ax.yaxis.set_major_formatter(percentages())
     ax.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     ax.set(xlabel="update", ylabel=CURVES[curve])
-    _finish(ax, entries)
+    finish(ax, entries)
 
 
 def _curves(runs: Runs, split: str | None, every: bool) -> Iterator[tuple[str, RunNumbers, str]]:
@@ -290,12 +292,12 @@ def _mark_end_of_training(ax: Axes, run: RunNumbers) -> None:
         ax.axvline(most + 0.5, color=GREY, linestyle=":", linewidth=0.8)
 
 
-def _label_metric(ax: Axes, run: RunNumbers) -> None:
+def label_metric(ax: Axes, run: RunNumbers) -> None:
     ax.set_ylabel(printable(score_title(run, run["metric"])), **LITERAL)
     if is_share(run, run["metric"]):
         ax.yaxis.set_major_formatter(percentages())
 
 
-def _finish(ax: Axes, entries: dict[str, Artist]) -> None:
+def finish(ax: Axes, entries: dict[str, Artist]) -> None:
     ax.grid(True)
     add_legend(ax, entries)

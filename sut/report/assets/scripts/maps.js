@@ -2,6 +2,7 @@
 
 const HINT = "Point at a cell or tap it, or tab to the map and use the arrow keys.";
 const DARK = 0.55; // Text on a deeper shade is white.
+const MAX_LABELS = 32; // A map with more steps has thin rows, and numbers only some.
 
 let chosen = null; // The cell that was tapped or reached by key: { drawn, place, step }.
 
@@ -21,6 +22,8 @@ function drawStack(drawn) {
   const summary = element("span", "note", `${count}, mean depth ${meanDepth([stack]).toFixed(2)}`);
   const map = element("div", "map", ...tokens.map((token) => drawColumn(token, run.steps)));
   map.classList.toggle("tall", run.steps > 8);
+  map.classList.toggle("deep", run.steps > MAX_LABELS);
+  map.style.setProperty("--steps", run.steps);
   drawn.map = map;
   listen(map, drawn, `Halting map: ${title}`);
   const parts = [element("h3", "", title, summary), map];
@@ -37,7 +40,8 @@ function drawColumn(token, steps) {
   const cells = Array.from({ length: steps }, (_, step) => {
     const live = step < token.remaining.length;
     const cell = element("div", live ? "cell live" : "cell");
-    cell.dataset.label = step === 0 ? "step 1" : step + 1;
+    if (step === 0) cell.dataset.label = "step 1";
+    else if (steps <= MAX_LABELS || (step + 1) % Math.ceil(steps / 8) === 0) cell.dataset.label = step + 1;
     if (live) cell.style.background = shade(token.remaining[step]);
     return cell;
   });
