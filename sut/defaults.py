@@ -5,4 +5,4 @@ REPORT_LIMIT = 500  # Examples scored from each split.
 REPORT_EXAMPLES = 100  # Examples that a reader can browse.
 FIGURE_FORMATS = ("pdf", "svg", "png")
 PATTERNS = ("dense", "local", "strided", "fixed", "star", "random")
-SHIPPED_MODELS = ("logic-pretrained", "logic-unaided")
+SHIPPED_MODELS = ("logic-pretrained", "logic-unaided", "sudoku-pretrained")

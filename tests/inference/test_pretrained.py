@@ -8,10 +8,12 @@ import sut
 from sut.config.files import load_config
 from sut.storage.models import SHIPPED
 from sut.tasks.logic.generator import generate_pairs
+from sut.tasks.sudoku.grids import read_grids, read_solutions
 from tests.support import TINY
 
 NAME = "logic-pretrained"
 UNAIDED = "logic-unaided"
+SUDOKU = "sudoku-pretrained"
 FEW_PAIRS = "data.generated_pairs=2000"
 
 
@@ -59,6 +61,20 @@ def test_commands_take_its_name(command, tmp_path, monkeypatch):
     assert scores["splits"]["valid"]["accuracy"] > 0.97
     assert command("export", NAME, "model.threshold=0.5", "--out", "copy").status == 0
     assert sut.load("copy").config.model.threshold == 0.5
+
+
+@pytest.mark.slow
+def test_the_sudoku_model_is_made_by_its_preset_and_solves_a_typed_puzzle(command, refused):
+    exported = ["model.steps=256", "model.dtype=float32", "train.trackers=none"]
+    assert sut.load(SUDOKU).config == load_config("sudoku", exported)
+    assert sum(file.stat().st_size for file in SHIPPED[SUDOKU].iterdir()) < 1e6
+
+    puzzle = "53..7....6..195....98....6.8...6...34..8.3..17...2...6.6....28....419..5....8..79"
+    found = json.loads(command("predict", SUDOKU, "--json", stdin=puzzle.encode()).out)
+    read_solutions([found["output"]], read_grids([puzzle]))
+    assert 4 < max(found["depths"]) < 32
+    assert "has 80 cells" in refused("predict", SUDOKU, stdin=puzzle[1:].encode())
+    assert "more than once" in refused("predict", SUDOKU, stdin=b"3" + puzzle[1:].encode())
 
 
 def test_only_a_model_of_the_same_name_hides_it(run, monkeypatch):
