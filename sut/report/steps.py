@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
 
 from sut.inference.by_steps import CutShort
 from sut.inference.splits import Split
 from sut.inference.tracing import Trace
 from sut.inference.trained import TrainedModel
 
-_STAGES = (0.1, 0.35, 0.7)  # A grid is drawn when these shares of its blanks have halted, and last.
+_STAGES = (0.25, 0.5, 0.75, 1.0)  # A grid is drawn at these shares of the steps that it took.
 
 
 def step_by_step(
@@ -32,7 +31,7 @@ def step_by_step(
     def stages(trace: Trace) -> dict[str, Any]:
         stack, ids = trace.first_stack, model.encode([trace.input])
         givens = [None if token == board.blank else token for token in stack.tokens]
-        steps = _stages(stack.depths[[x is None for x in givens]], config.steps)
+        steps = np.unique(np.ceil(np.multiply(_STAGES, stack.depths.max()))).astype(int).tolist()
         return {
             "givens": givens,
             "depths": stack.depths.tolist(),
@@ -47,13 +46,3 @@ def step_by_step(
         "box": board.box,
         "grids": list(map(stages, drawn)),
     }
-
-
-def _stages(depths: Int[np.ndarray, " blanks"], limit: int) -> list[int]:
-    """Where too few blanks halt, these are shares of the steps."""
-    halted = depths[depths < limit]
-    if 2 * len(halted) <= len(depths):
-        halted = np.arange(1, limit + 1)
-    return sorted(
-        {*np.quantile(halted, _STAGES, method="higher").tolist(), int(depths.max(initial=1))}
-    )

@@ -117,7 +117,7 @@ def test_commands_parse_and_their_configs_load():
 
 def test_config_keys_are_in_the_reference():
     sections = "data|model|loss|optimizer|train|decode|eval|mesh"
-    key = re.compile(rf"(?:^| )((?:{sections})\.(?!py\b|tsv\b)[\w.-]+)")
+    key = re.compile(rf"(?:^| )((?:{sections})\.(?!py\b|[ct]sv\b)[\w.-]+)")
     reference = " ".join(code_spans(ROOT / "docs/configuration.md"))
     named = {name for page in MANUAL for span in code_spans(page) for name in key.findall(span)}
     assert {name for name in named if name not in reference} == set()

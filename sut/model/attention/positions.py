@@ -144,5 +144,5 @@ class Grid(Rotary):
         stride = np.array([math.prod(shape[axis + 1 :]) for axis in axes], np.float32)
         frequency = (2 * np.pi * (turns + 1) / np.take(shape, axes)).astype(np.float32)
         # Fused kernels have no integer division. Whole turns make a remainder needless.
-        coordinate = jnp.outer(position.astype(float) + 0.5, 1 / stride).astype(int)
+        coordinate = ((position.astype(float)[:, None] + 0.5) * (1 / stride)[None]).astype(int)
         return coordinate.astype(float) * frequency[None]
