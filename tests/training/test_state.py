@@ -187,7 +187,7 @@ def test_each_router_is_given_its_own_usage(layout):
     step = step_of("loss.balance=bias", *(f"model.{x}" for x in layout.split()))
     key = jax.random.key(0)
     tally = jax.jit(lambda weights: step.forward(weights, BATCH, key)[1]())
-    counts, sums = jax.device_get(tally(weights_of(randomised(step.model))))
+    counts, sums, _ = jax.device_get(tally(weights_of(randomised(step.model))))
     sums = {path: found for path, found in sums.items() if path.endswith(".router")}
     assert len(sums) == 2 + step.config.model.tied
     for path, found in sums.items():
