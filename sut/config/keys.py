@@ -83,6 +83,11 @@ def look_up(key: str) -> Key | None:
     return found
 
 
+def spell_value(value: object) -> str:
+    """As on the command line."""
+    return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
+
+
 def choosing_keys(part: str) -> list[str]:
     """The keys that could choose a part, given the dotted name of its section."""
     parent, _, name = part.rpartition(".")

@@ -6,6 +6,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt, mode
 
 from sut.config import Config
 from sut.config.files import flatten, load_config
+from sut.config.keys import spell_value
 from sut.config.limits import MAX_LENGTH
 from sut.errors import UserError, quote
 from sut.inference.continuations import context_length
@@ -102,7 +103,7 @@ class LlamaConfig(BaseModel):
         free = _FREE_KEYS | ({"attention.pattern"} if attention.pattern == "dense" else set())
         needed = flatten(llama.as_ours().model)
         if faults := [
-            f"model.{key}={_spelled(value)} (it has {_spelled(needed[key])})"
+            f"model.{key}={spell_value(value)} (it has {spell_value(needed[key])})"
             for key, value in keys.items()
             if key not in free and value != needed.get(key, value)
         ]:
@@ -191,7 +192,3 @@ def _unsupported(given: dict[str, Any]) -> list[tuple[str, Any, str]]:
         if given.get(key) not in usual:
             found.append((key, given[key], advice))
     return found
-
-
-def _spelled(value: object) -> str:
-    return "null" if value is None else str(value).lower() if type(value) is bool else str(value)

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from sut.config import Config, ModelConfig
 from sut.config.files import differences
+from sut.config.keys import spell_value
 from sut.data.pretrained_vocabulary import SETTINGS_FILE
 from sut.data.tokenizers import TOKENIZER_KEYS
 from sut.data.vocabulary import read_stored
@@ -118,7 +119,7 @@ class Origin:
         changes = {key: values for key, values in changes.items() if key not in free}
         if changes:
             key, (old, new) = next(iter(changes.items()))
-            settings = " ".join(f"{name}={_written(x)}" for name, (x, _) in changes.items())
+            settings = " ".join(f"{name}={spell_value(x)}" for name, (x, _) in changes.items())
             raise self._misfit(f"its {key} is {old}, not {new}. Set {settings}, or start")
 
     def _with_special_tokens(self) -> Config:
@@ -147,7 +148,7 @@ class Origin:
 
     def _changes(self) -> Iterator[str]:
         found = differences(self._trained, self.config).items()
-        model = [f"{key}={_written(new)}" for key, (_, new) in found if key.startswith("model.")]
+        model = [f"{key}={spell_value(new)}" for key, (_, new) in found if key.startswith("model.")]
         if model:
             yield f"  changed: {' '.join(model)}"
 
@@ -211,8 +212,3 @@ def _reads_text(config: Config) -> bool:
 
 def _changed(config: Config, section: str, **keys: object) -> Config:
     return config.model_copy(update={section: getattr(config, section).model_copy(update=keys)})
-
-
-def _written(value: object) -> str:
-    """As on the command line."""
-    return "null" if value is None else str(value).lower() if type(value) is bool else str(value)
