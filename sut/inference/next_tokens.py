@@ -33,7 +33,7 @@ class Turn(NamedTuple):
     """Where each row's answer stands."""
 
     written: Int[Array, " rows"]  # Its tokens, with the one that is chosen now.
-    must_end: Bool[Array, " rows"]
+    limit: Int[Array, " rows"]  # Of those tokens.
     needs_space: Bool[Array, " rows"]
     seed: Int[Array, " rows"]
 
@@ -75,5 +75,5 @@ def next_tokens(
     end_costs = rules.allowed[end] & ~jnp.asarray(rules.may_go_on)
     forced = jnp.where(end_costs, logits[:, :, end] - log_mass, 0)
     forced = jnp.where(jnp.arange(count)[None] == 0, forced, -jnp.inf)
-    must_end = turn.must_end[:, None]
+    must_end = (turn.written >= turn.limit)[:, None]
     return Options(jnp.where(must_end, forced, chosen - log_mass), jnp.where(must_end, end, tokens))

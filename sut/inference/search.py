@@ -48,7 +48,6 @@ class _Slots(NamedTuple):
     prompt: Int[Array, " slots"]  # Its place in the queue, or past the end.
     position: Int[Array, " slots"]
     turn: Turn  # By slot.
-    limit: Int[Array, " slots"]
     has_new_tokens: Bool[Array, " slots"]  # The decoder has yet to begin them.
     beams: Beams
 
@@ -203,9 +202,8 @@ class Search:
         )
         depths = jnp.pad(depths, ((0, 0), (0, self.positions - depths.shape[1])))
         beams = Beams.started(self.config, first, stop_state, depths, lengths > 0)
-        limit = self._limits(lengths)
-        turn = Turn(jnp.ones_like(limit), limit <= 1, needs_space, seed)
-        return _Slots(prompt, position, turn, limit, lengths > 0, beams)
+        turn = Turn(jnp.ones_like(lengths), self._limits(lengths), needs_space, seed)
+        return _Slots(prompt, position, turn, lengths > 0, beams)
 
     def _round(self, state: SearchState) -> SearchState:
         slots, is_open = state.slots, state.slots.beams.is_open
@@ -227,7 +225,7 @@ class Search:
             depth=self._by_slot(decoder.depth),
             position=slots.position,
             written=slots.turn.written,
-            limit=slots.limit,
+            limit=slots.turn.limit,
             rules=rules,
             config=config,
             end=self.end,
@@ -237,8 +235,9 @@ class Search:
             order = jnp.where(is_ready[:, None], rows[:, :1] + parent, rows)
             decoder = decoder._replace(cache=decoder.cache.reordered(order.ravel()))
 
-        written = slots.turn.written + 1
-        turn = Turn(written, written >= slots.limit, jnp.zeros_like(is_ready), slots.turn.seed)
+        turn = slots.turn._replace(
+            written=slots.turn.written + 1, needs_space=jnp.zeros_like(is_ready)
+        )
         grown = slots._replace(position=slots.position + 1, turn=turn, beams=beams)
         slots = select_rows(is_ready, grown, slots)._replace(has_new_tokens=is_ready)
         return state._replace(slots=slots, decoder=decoder)
