@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
@@ -75,7 +76,7 @@ class Generator:
             queue, rows = self._queue([prompts[n] for n in members], seeds[members], slots, length)
             run = self._runner(request, rules, queue, slots)
             start = time.perf_counter()
-            *_, last = run(_ROUNDS_PER_CALL)
+            (last,) = deque(run(_ROUNDS_PER_CALL), maxlen=1)
             best, depths, truncated, searched, nbest = jax.tree.map(lambda x: x[rows], last.found)  # noqa: B023
             encoder = {} if depths is None else {"encoder": depths}
             yield Answers(
@@ -135,7 +136,7 @@ class Generator:
         is_running = bool(self._codec.block_size)
         spaced = self._allowed if is_running else None  # So that a space needs no new program.
         if any(isinstance(prompt, SpacedPrompt) for prompt in prompts):
-            spaced = self._allowed & [x.startswith(b" ") for x in self._token_bytes]
+            spaced = self._spaced
         sampling = jax.tree.map(np.float32, Sampling.of(decode)) if decode.temperature else None
         stops = self._automaton(decode.stop) if decode.stop else None
         rules = (self._allowed, sampling, np.bool_(is_running), spaced, stops)
@@ -236,6 +237,10 @@ class Generator:
     @cached_property
     def _allowed(self) -> Bool[np.ndarray, " vocabulary"]:
         return self._codec.answer_tokens()
+
+    @cached_property
+    def _spaced(self) -> Bool[np.ndarray, " vocabulary"]:
+        return self._allowed & [x.startswith(b" ") for x in self._token_bytes]
 
     @cached_property
     def _token_bytes(self) -> list[bytes]:
