@@ -68,6 +68,10 @@ class LookupSettings(Section):
     )
 
 
+class CfqSettings(Section):
+    commas: bool = option(True, "Whether the model writes commas in the lists of a grouped query.")
+
+
 class ScanSettings(Section):
     cutoff: PositiveInt | None = option(
         None, "Train on at most this many actions, and validate on the rest."
@@ -93,6 +97,7 @@ BUILT_IN_SETTINGS: dict[tuple[str, str], type[Section]] = {
     ("extra loss", "crossed-pairs"): CrossedPairsSettings,
     ("extra loss", "correctness"): CorrectnessSettings,
     ("tracker", "wandb"): WeightsAndBiasesSettings,
+    ("task", "cfq"): CfqSettings,
     ("task", "lookup"): LookupSettings,
     ("task", "scan"): ScanSettings,
     ("task", "sudoku"): SudokuSettings,

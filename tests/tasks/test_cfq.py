@@ -11,12 +11,19 @@ from sut.config.files import load_config
 from sut.data.batching import Batch
 from sut.model import PADDING
 from sut.tasks import make_task
-from sut.tasks.cfq.queries import group, spell_query, spell_question, ungroup
+from sut.tasks.cfq.queries import group, spell_query, spell_question, ungroup, with_commas
 from tests.archives import write_cfq_archive
 
 NAMES, PREDICATES = st.sampled_from(["?x0", "M0", "M1"]), st.sampled_from(["a", "p.q|ns:r", "^s"])
 CLAUSES = st.builds("{} {} {}".format, NAMES, PREDICATES, NAMES) | st.builds(
     "FILTER ( {} != {} )".format, NAMES, NAMES
+)
+TYPED_CLAUSES = (
+    st.builds(
+        "{} {} {}".format, NAMES, st.sampled_from(["p.q|ns:r", "^s"]), NAMES | st.just("m_0z")
+    )
+    | st.builds("{} a {}".format, NAMES, st.sampled_from(["film.film", "people.person"]))
+    | st.builds("FILTER ( {} != {} )".format, NAMES, NAMES)
 )
 RAW = ("Did M0's son win", "SELECT count(*) WHERE {\n?x0 ns:son.of M0 .\n?x0 ns:won ns:m.02z\n}")
 SPELLED = ("Did M0 ' s son win", "SELECT count ( * ) WHERE { ?x0 son.of M0 . ?x0 won m_02z }")
@@ -53,7 +60,25 @@ def test_grouping_is_undone_exactly_with_repeated_clauses(clauses):
 
 @pytest.mark.parametrize("text", ["", "SELECT {", "SELECT { M0 , }", "} . , {"])
 def test_a_malformed_answer_is_left_as_it_is(text):
-    assert ungroup(text) == text
+    assert ungroup(text) == with_commas(text) == text
+
+
+@given(st.lists(TYPED_CLAUSES, min_size=1, max_size=12))
+def test_the_commas_of_a_grouped_query_are_restored_exactly(clauses):
+    grouped = group(query(*clauses))
+    assert with_commas(grouped.replace(" , ", " ")) == grouped
+
+
+def test_queries_with_and_without_commas_are_prepared_apart_and_read_alike(tmp_path):
+    plain = query("M0 edit M1", "M0 edit M2", "M0 write M1", "M0 write M2")
+    for name in ("train", "dev", "test"):
+        (tmp_path / f"{name}.tsv").write_text(f"Did M0 edit and write M1 , M2\t{plain}")
+    for commas, clause in ((True, "M0 edit , write M1 , M2"), (False, "M0 edit write M1 M2")):
+        task = cfq_task(tmp_path, f"data.path={tmp_path}", f"data.cfq.commas={commas}")
+        for split in ("train", "valid"):
+            target = task.examples(split).target.tokens.tolist()
+            assert task.vocabulary.decode(target) == query(clause)
+            assert task.decode(target) == plain
 
 
 def test_exact_match_ignores_the_order_of_clauses_but_not_their_number(tmp_path):

@@ -8,11 +8,12 @@ import re
 import string
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import product
+from itertools import groupby, product
 
 _PUNCTUATION = re.compile(f"([{re.escape(string.punctuation)}])")
 _QUERY = re.compile(r"(.*? \{) (.*) \}")
 _LIST = re.compile(r"\S+(?: , \S+)*")
+_TERM = re.compile(r"M\d+|\?x\d+|m_\w+")  # An entity or a variable.
 _SUBJECTS, _PREDICATES, _OBJECTS = range(3)
 
 Group = tuple[tuple[str, ...], ...]
@@ -49,6 +50,19 @@ def ungroup(query: str) -> str:
     opening, groups, others = _parse(query)
     triples = (" ".join(triple) for clause in groups for triple in product(*clause))
     return _write(opening, [*triples, *others])
+
+
+def with_commas(query: str) -> str:
+    """Put them back in a grouped query, where a list ends when the kind of token changes."""
+
+    def restored(clause: str) -> str:
+        runs = [list(run) for _, run in groupby(clause.split(), lambda x: bool(_TERM.fullmatch(x)))]
+        if len(runs) == 2 and runs[1][0] == "a":  # Types look like predicates, but follow `a`.
+            runs = [runs[0], ["a"], runs[1][1:]]
+        return " ".join(map(" , ".join, runs)) if len(runs) == 3 else clause
+
+    match = _QUERY.fullmatch(query)
+    return _write(match[1], map(restored, match[2].split(" . "))) if match else query
 
 
 def _parse(query: str) -> tuple[str, list[Group], list[str]]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sut.config import DataConfig
+from sut.config.part_settings import CfqSettings
 from sut.data.batching import Batch
 from sut.data.cache import cached
 from sut.data.corpus import (
@@ -22,13 +23,14 @@ from sut.data.corpus import (
     stored_pairs,
 )
 from sut.data.digests import digest
+from sut.data.preparation import Preparation
 from sut.data.provenance import Keys
 from sut.errors import UserError, quote
 from sut.system.remote import local_copy
 from sut.tasks import published
 from sut.tasks.augmentation import rename
 from sut.tasks.cfq.archive import read_archive
-from sut.tasks.cfq.queries import group, is_query, spell_query, spell_question, ungroup
+from sut.tasks.cfq.queries import group, is_query, spell_query, spell_question, ungroup, with_commas
 from sut.tasks.description import Description, Published
 from sut.tasks.interface import HeldOut
 from sut.tasks.text_task import PAIR_KEYS, TextTask
@@ -53,6 +55,8 @@ class CfqTask(TextTask):
     streams = False  # A whole query is rewritten.
     split_names = ("mcd1", "mcd2", "mcd3")
 
+    Settings = CfqSettings
+
     @classmethod
     def data_files(cls, data: DataConfig) -> Iterator[str]:
         yield from super().data_files(data)
@@ -76,7 +80,7 @@ class CfqTask(TextTask):
         return TabbedFile(plain_or_gzipped(path / f"{'dev' if split == 'valid' else split}.tsv"))
 
     def training_corpus(self) -> Corpus:
-        return _Grouped(super().training_corpus())
+        return _Grouped(super().training_corpus(), self._commas)
 
     def prepare(self) -> dict[str, Any]:
         if self.config.augment and len(self._entities) < 2:
@@ -91,7 +95,7 @@ class CfqTask(TextTask):
         return rename(batch, self._entities, rng) if self.config.augment else batch
 
     def held_out(self, split: str) -> HeldOut:
-        for _ in _Grouped(self.corpus(split)):
+        for _ in _Grouped(self.corpus(split), self._commas):
             pass  # Refuses a header, which would otherwise count as an example.
         return super().held_out(split)
 
@@ -102,10 +106,11 @@ class CfqTask(TextTask):
         return super().input_keys(map(spell_question, inputs))
 
     def as_target(self, reference: str) -> str:
-        return _grouped(self.normalised(reference))
+        return _grouped(self.normalised(reference), self._commas)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return ungroup(super().decode(ids))
+        query = super().decode(ids)
+        return ungroup(query if self._commas else with_commas(query))
 
     def score(self, outputs: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
         pairs = zip(map(self.normalised, outputs), map(self.normalised, references), strict=True)
@@ -127,6 +132,15 @@ class CfqTask(TextTask):
         name = "mcd1" if path.is_file() or (path / "mcd1").is_dir() else path.name
         return published.CFQ.get(self.config.split or name) if split == "test" else None
 
+    @property
+    def _commas(self) -> bool:
+        return self.config.settings_of(type(self)).commas
+
+    @cached_property
+    def _preparation(self) -> Preparation:
+        spelling = None if self._commas else "without commas"
+        return Preparation(self.training_corpus(), self.config, queries=spelling)
+
     @cached_property
     def _entities(self) -> list[int]:
         words = (ids[:-1] for ids in self.vocabulary.encode(_ENTITIES))
@@ -145,6 +159,7 @@ class CfqTask(TextTask):
 @dataclass(frozen=True)
 class _Grouped:
     corpus: Corpus
+    commas: bool
 
     @property
     def files(self) -> Sequence[Path]:
@@ -153,15 +168,15 @@ class _Grouped:
     def __iter__(self) -> Iterator[TextPair]:
         for number, (question, query) in enumerate(self.corpus, start=1):
             try:
-                yield spell_question(question), _grouped(query)
+                yield spell_question(question), _grouped(query, self.commas)
             except UserError as error:
                 raise UserError(f"{self.files[-1]}, pair {number}: {error}") from error
 
 
-def _grouped(text: str) -> str:
+def _grouped(text: str, commas: bool) -> str:
     if not is_query(query := spell_query(text)):
         raise UserError(
             f"{quote(text)} is not a query of the form SELECT ... {{ ... }}. "
             "Correct it, or remove the line if it is a header."
         )
-    return group(query)
+    return group(query) if commas else group(query).replace(" , ", " ")
