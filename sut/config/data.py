@@ -66,7 +66,7 @@ class DataConfig(SectionWithParts):
     split: str | None = option(None, "Logic: `A`, `B` or `C`. CFQ: `mcd1` to `mcd3`.", eval=False)
     max_length: PositiveInt = option(512, "Maximum input tokens.", le=MAX_LENGTH, resume=True)
     # Logic and the synthetic tasks.
-    notation: Literal["brackets", "prefix"] = option(
+    notation: Literal["brackets", "prefix", "compact"] = option(
         "brackets", "How logic's formulas are tokenised.", eval=False, fine_tune=False
     )
     generated_pairs: int = option(500_000, "Training examples to draw.", ge=1000, le=10_000_000)

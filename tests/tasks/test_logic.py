@@ -11,11 +11,13 @@ from sut import UserError
 from sut.config import Config
 from sut.data.batching import Batch
 from sut.model import PADDING
-from sut.tasks.logic.formulas import IDS, OPERATORS, parse, relation, to_prefix
+from sut.tasks.logic.formulas import IDS, OPERATORS, parse, relation
 from sut.tasks.logic.generator import generate_pairs
 from sut.tasks.logic.hints import ASSIGNMENTS, HINT_BITS, truth_tables
+from sut.tasks.logic.notations import to_prefix
 from sut.tasks.logic.task import PATTERNS, LogicTask
 
+NOTATIONS = ("brackets", "prefix", "compact")
 # Each formula is drawn in the published spelling, in prefix notation and as Python.
 FORMULAS = st.recursive(
     st.sampled_from("abcdef").map(lambda name: (name, name, name)),
@@ -65,7 +67,7 @@ def test_a_formula_is_read_as_python_reads_it(formula):
         dict(zip("fedcba", values, strict=True)) for values in itertools.product([0, 1], repeat=6)
     ]
     assert parse(published).table == sum(bool(eval(python, row)) << n for n, row in enumerate(rows))
-    assert to_prefix(published) == prefix
+    assert to_prefix(published) == prefix.split()
     assert parse(published.replace("( ", "(").replace(" )", ")").upper()) == parse(published)
 
 
@@ -98,17 +100,37 @@ def test_generated_training_data_stops_at_six_operators_and_shares_no_pair_with_
     assert max(Counter(itertools.chain(*splits.values())).values()) == 1
 
 
+@pytest.mark.parametrize("notation", NOTATIONS)
 @pytest.mark.parametrize("split", "ABC")
-def test_a_systematic_split_keeps_its_pattern_out_of_training_even_when_augmented(split):
-    task = logic_task(split=split, augment=True)
+def test_no_renaming_or_swap_brings_a_held_out_pattern_into_training(split, notation):
+    task = logic_task(split=split, notation=notation, augment=True)
 
-    def has_pattern(text):
-        return any(pattern in text for pattern in PATTERNS[split])
+    def has_pattern(pair):
+        return any(pattern in side for side in pair for pattern in PATTERNS[split])
 
-    assert task.pairs("test")
-    assert all(has_pattern(f"{p.left.text} {p.right.text}") for p in task.pairs("test"))
+    tested = [read_pair(task, task.encode(line)) for line in task.held_out("test").inputs]
+    assert tested
+    assert all(map(has_pattern, tested))
     assert min(pair.operators for pair in task.pairs("test")) == 7
-    assert not any(has_pattern(source) for source, _ in augmented(task))
+    assert not any(has_pattern(pair) for pair, _ in augmented(task))
+
+
+def read_prefix(tokens):
+    token = next(tokens)
+    if token.startswith("not"):
+        rest = tokens if token == "not" else itertools.chain([token.removeprefix("not-")], tokens)
+        return f"( not {read_prefix(rest)} )"
+    if token in ("and", "or"):
+        return f"( {read_prefix(tokens)} ( {token} {read_prefix(tokens)} ) )"
+    return token
+
+
+def read_pair(task, ids):
+    """What the model is shown, in the published spelling."""
+    sides = task.decode(ids).removeprefix("<start> ").split(" <sep> ")
+    if task.config.notation == "brackets":
+        return sides
+    return [read_prefix(iter(side.split())) for side in sides]
 
 
 def augmented(task):
@@ -117,17 +139,19 @@ def augmented(task):
     batch = Batch(examples.source.padded(rows, 70), examples.target.padded(rows, 1))
     source, target = task.augment(batch, np.random.default_rng(0))
     assert (source[-1] == PADDING).all()
+    assert source.max() < task.symbols.size
     assert (source != batch.source).any(1).mean() > 0.9
     return [
-        (task.decode(ids[ids != PADDING]).removeprefix("<start> "), task.decode(label))
+        (read_pair(task, ids[ids != PADDING]), task.decode(label))
         for ids, label in zip(source[:-1], target[:-1], strict=True)
     ]
 
 
+@pytest.mark.parametrize("notation", NOTATIONS)
 @pytest.mark.parametrize("layout", ["classifier", "encoder-decoder"])
-def test_augmented_pairs_keep_true_labels(layout):
-    for source, label in augmented(logic_task(layout, augment=True)):
-        assert relation(*map(parse, source.split("<sep>"))) == label
+def test_augmented_pairs_keep_true_labels(layout, notation):
+    for pair, label in augmented(logic_task(layout, notation=notation, augment=True)):
+        assert relation(*map(parse, pair)) == label
 
 
 def test_inputs_are_spelled_in_the_notation_of_the_run():
@@ -136,6 +160,29 @@ def test_inputs_are_spelled_in_the_notation_of_the_run():
 
     assert spelled(logic_task("encoder-decoder")) == "( a ( and ( not b ) ) ) <sep> c"
     assert spelled(logic_task(notation="prefix")) == "<start> and a not b <sep> c"
+
+
+@pytest.mark.parametrize(
+    ("split", "line", "tokens"),
+    [
+        (None, "(not (f (and (not a))))\t(a (or c))", "not-and a not-b <sep> or b c"),
+        (None, "(not (not e))\t(not (not (not e)))", "a <sep> not-a"),
+        ("A", "(f (or a))\t(not c)", "or b a <sep> not-c"),
+        ("A", "(f (or e))\t(d (or c))", "or b c <sep> or d e"),
+    ],
+)
+def test_compact_notation_joins_negations_and_names_variables_in_order(split, line, tokens):
+    task = logic_task(notation="compact", split=split)
+    assert task.decode(task.encode(line)) == f"<start> {tokens}"
+
+
+def test_compact_notation_refuses_a_variable_that_training_never_had():
+    with pytest.raises(UserError, match="has 5 variables"):
+        logic_task(notation="compact").encode("(a (and b))\t(c (or (d (or e))))")
+
+
+def test_only_compact_notation_adds_to_the_vocabulary_of_stored_runs():
+    assert [logic_task(notation=name).symbols.size for name in NOTATIONS] == [20, 20, 28]
 
 
 CLEAN = "<\t( a ( and b ) )\ta\nv\t( a ( or b ) )\t( not a )\n"
@@ -191,16 +238,10 @@ def test_a_hint_is_the_truth_table_of_the_subformula_at_its_operator(left, right
     source = np.full((1, 128), PADDING)
     source[0, : len(tokens)] = [IDS[token] for token in tokens]
 
-    def read(rest):
-        token = next(rest)
-        if token in ("and", "or"):
-            return f"( {read(rest)} ( {token} {read(rest)} ) )"
-        return f"( not {read(rest)} )" if token == "not" else token
-
     expected = np.full((source.shape[1], len(ASSIGNMENTS)), PADDING)
     for place, token in enumerate(tokens):
         if token in OPERATORS:
-            table = parse(read(iter(tokens[place:]))).table
+            table = parse(read_prefix(iter(tokens[place:]))).table
             expected[place] = [table >> row & 1 for row in ASSIGNMENTS]
     np.testing.assert_array_equal(jax.jit(truth_tables)(source)[0], expected)
 

@@ -92,7 +92,7 @@ class CfqTask(TextTask):
 
     def augment(self, batch: Batch, rng: np.random.Generator) -> Batch:
         """Rename the entities, whose numbers would otherwise give away a question's structure."""
-        return rename(batch, self._entities, rng) if self.config.augment else batch
+        return rename(batch, [[x] for x in self._entities], rng) if self.config.augment else batch
 
     def held_out(self, split: str) -> HeldOut:
         for _ in _Grouped(self.corpus(split), self._commas):

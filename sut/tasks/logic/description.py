@@ -19,9 +19,9 @@ _LABELS = {
 _TOKEN_TYPES = {
     "start": "<start>",
     "separator": "<sep>",
-    "variable": "[a-f]",
+    "variable": "(not-)?[a-f]",
     "not": "not",
-    "and, or": "and|or",
+    "and, or": "(not-)?(and|or)",
     "bracket": "[()]",
     "label": ".*",
 }
@@ -29,6 +29,12 @@ _PREFIX = (
     "The model reads each formula in prefix notation, operator first and with no brackets, so "
     "( a ( and b ) ) is: and a b. "
 )
+_NOTATIONS = {
+    "brackets": "",
+    "prefix": _PREFIX,
+    "compact": _PREFIX + "A not is one token with what follows it, and variables are named in "
+    "the order in which they occur. ",
+}
 
 
 def describe(data: DataConfig, tests: Mapping[str, range], unseen: Sequence[str]) -> Description:
@@ -45,7 +51,7 @@ def describe(data: DataConfig, tests: Mapping[str, range], unseen: Sequence[str]
         summary=summary,
         labels=_LABELS,
         splits={"valid": f"up to {MAX_TRAINING_OPERATORS} operators, as in training"},
-        tokens=_PREFIX * (data.notation == "prefix") + "<sep> parts the two formulas.",
+        tokens=_NOTATIONS[data.notation] + "<sep> parts the two formulas.",
         token_types=_TOKEN_TYPES,
         difficulty=Difficulty("operator count", _operators, MAX_TRAINING_OPERATORS, levels),
     )

@@ -7,10 +7,12 @@ from sut.data.lengths import too_long_advice
 from sut.errors import UserError, quote
 
 VARIABLES = ("a", "b", "c", "d", "e", "f")
+VARIABLES_PER_PAIR = 4  # At most, in the published data.
 OPERATORS = ("not", "and", "or")
 LABELS = ("=", "<", ">", "^", "|", "v", "#")
+NEGATED = {token: f"not-{token}" for token in ("and", "or", *VARIABLES)}  # For compact notation.
 # Stored runs depend on this order. Labels come first, so a label's id is also its class.
-TOKENS = (*LABELS, "<start>", "<sep>", "(", ")", *OPERATORS, *VARIABLES)
+TOKENS = (*LABELS, "<start>", "<sep>", "(", ")", *OPERATORS, *VARIABLES, *NEGATED.values())
 IDS = {token: number for number, token in enumerate(TOKENS)}
 
 # A truth table is an integer with one bit for each assignment of the variables.
@@ -76,23 +78,6 @@ def split_fields(line: str) -> list[str]:
 
 def tokenise(text: str) -> list[str]:
     return _TOKEN.findall(text.lower())
-
-
-def to_prefix(text: str) -> str:
-    """A well-formed formula with each operator before its operands, which needs no brackets."""
-    tokens: list[str] = []
-    open_brackets = []
-    for token in text.split():
-        if token == "(":
-            open_brackets.append(len(tokens))
-            tokens.append("")
-        elif token == ")":
-            open_brackets.pop()
-        elif token in ("and", "or"):
-            tokens[open_brackets[-2]] = token  # The bracket that opens its left operand.
-        else:
-            tokens.append(token)
-    return " ".join(filter(None, tokens))
 
 
 def parse(text: str) -> Formula:

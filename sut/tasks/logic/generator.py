@@ -3,10 +3,17 @@
 from collections.abc import Sequence
 from random import Random
 
-from sut.tasks.logic.formulas import ALWAYS, TABLES, VARIABLES, Formula, Pair, relation
+from sut.tasks.logic.formulas import (
+    ALWAYS,
+    TABLES,
+    VARIABLES,
+    VARIABLES_PER_PAIR,
+    Formula,
+    Pair,
+    relation,
+)
 
 BUDGET = 12
-VARIABLES_PER_PAIR = 4
 BRANCH_PROBABILITY = 4 / 9
 NEGATE_PROBABILITY = 1 / 3
 

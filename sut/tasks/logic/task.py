@@ -1,7 +1,7 @@
 """The logic task: splits, token ids, augmentation and accuracy."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -25,15 +25,15 @@ from sut.tasks.logic.description import describe, describe_operators
 from sut.tasks.logic.formulas import (
     IDS,
     LABELS,
+    NEGATED,
     TOKENS,
-    VARIABLES,
     Pair,
     check_length,
     parse,
     split_fields,
-    to_prefix,
 )
 from sut.tasks.logic.hints import HINT_BITS, HintLoss
+from sut.tasks.logic.notations import free_names, write_pair
 from sut.tasks.logic.sources import (
     MAX_OPERATORS,
     MAX_TRAINING_OPERATORS,
@@ -64,7 +64,6 @@ class LogicTask(Task):
     )
     split_names = ("A", "B", "C")
     has_separator = has_hints = True
-    symbols = VocabSpec(len(TOKENS), IDS["<start>"], IDS["<sep>"], classes=len(LABELS))
 
     @classmethod
     def check(cls, config: Config) -> None:
@@ -84,6 +83,10 @@ class LogicTask(Task):
     def __init__(self, config: Config, stored: Path | None = None) -> None:
         self._loss = config.loss
         self.config = data = config.data
+        size = len(TOKENS) - (0 if data.notation == "compact" else len(NEGATED))
+        self.symbols = VocabSpec(size, IDS["<start>"], IDS["<sep>"], classes=len(LABELS))
+        # Split A holds out a pattern with `a` in it, which renaming `a` would let in.
+        self._pinned = ("a",) if data.split == "A" else ()
         # A classifier reads its answer at the first token, so that one carries no content.
         self.opening = [IDS["<start>"]] if config.model.layout == "classifier" else []
         counts = range(MAX_TRAINING_OPERATORS + 1 if data.split else 0, MAX_OPERATORS + 1)
@@ -140,10 +143,9 @@ class LogicTask(Task):
         """Rename the variables, and swap the two formulas half of the time."""
         if not self.config.augment:
             return batch
-        # Split A holds out a pattern with `a` in it, which renaming `a` would let in.
-        names = VARIABLES[1:] if self.config.split == "A" else VARIABLES
+        names = free_names(self.config.notation, self._pinned)
         swapped = _swap_sides(batch, len(self.opening), rng)
-        return rename(swapped, [IDS[name] for name in names], rng)
+        return rename(swapped, [(IDS[name], IDS[NEGATED[name]]) for name in names], rng)
 
     def encode(self, line: str) -> list[int]:
         fields = split_fields(line)
@@ -185,19 +187,12 @@ class LogicTask(Task):
         return any(p in pair.left.text or p in pair.right.text for p in PATTERNS[self.config.split])
 
     def _ids(self, left: str, right: str) -> list[int]:
-        notation = self.config.notation
-        return [*self.opening, *_tokens(left, notation), IDS["<sep>"], *_tokens(right, notation)]
+        tokens = write_pair(left, right, self.config.notation, self._pinned)
+        return [*self.opening, *(IDS[token] for token in tokens)]
 
 
 def _as_input(pair: Pair) -> str:
     return f"{pair.left.text}\t{pair.right.text}"
-
-
-@lru_cache(maxsize=2**16)  # Short formulas recur very often.
-def _tokens(formula: str, notation: str) -> list[int]:
-    return [
-        IDS[token] for token in (to_prefix(formula) if notation == "prefix" else formula).split()
-    ]
 
 
 def _swap_sides(batch: Batch, opening: int, rng: np.random.Generator) -> Batch:
