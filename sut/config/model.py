@@ -162,6 +162,9 @@ class ModelConfig(SectionWithParts):
     dropout: Rate = option(
         0.0, "On embeddings, residuals, attention, activations and routers.", fine_tune=True
     )
+    layer_dropout: Rate = option(
+        0.0, "The chance that a training sequence skips each untied layer.", fine_tune=True
+    )
     absolute_positions: bool = option(True, "Add sinusoids to the embeddings.")
     segment_embedding: bool = option(
         False, "Logic: embed each token's side of the separator.", fine_tune=True
@@ -211,6 +214,11 @@ class ModelConfig(SectionWithParts):
             raise ValueError(
                 f"adapter_rank={self.adapter_rank} changes tied weights, and an untied model has "
                 "none. Set it to 0"
+            )
+        if self.layer_dropout and self.tied:
+            raise ValueError(
+                f"layer_dropout={self.layer_dropout} is for an untied model. "
+                "Set it to 0, and train.depth=uniform to vary the depth of a loop"
             )
         if not self.tied and self.steps > MAX_UNTIED_STEPS:
             raise ValueError(

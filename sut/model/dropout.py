@@ -4,7 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sut.kernels.hashing import Seeds, derive, survives
 
@@ -53,6 +53,14 @@ def dropout(
             counter = counter * shape[axis] + jax.lax.broadcasted_iota(int, shape, axis)
     kept = survives(jnp.expand_dims(seeds, own_axes), counter, rate)
     return jnp.where(kept, x * (1 / (1 - rate)), 0)
+
+
+def drop_sequences(
+    mask: Bool[Array, "batch length"], rate: float, key: Key
+) -> Bool[Array, "batch length"]:
+    """The mask without some whole rows, for layer dropout (Fan et al., 2020)."""
+    seeds = row_seeds(key, rate, (len(mask), 1))
+    return mask if seeds is None else mask & survives(seeds, jnp.zeros((), int), rate)
 
 
 def _typed(key: PRNGKeyArray) -> PRNGKeyArray:

@@ -18,7 +18,7 @@ from sut.model.attention.key_values import CacheView, KeyValues
 from sut.model.attention.patterns import Layer
 from sut.model.block import Block, States
 from sut.model.depth import Unrolling
-from sut.model.dropout import Key, fold_in
+from sut.model.dropout import Key, drop_sequences, fold_in
 from sut.model.experts import remove_biases
 from sut.model.halting.loop import HaltingLoop, Looped, Step
 from sut.model.halting.rules import halting_probability
@@ -164,14 +164,19 @@ class Stack(nnx.Module):
         return h, new_kv, (records, h if context.records_states else None)
 
     def run_untied(self, x: States, context: Context) -> Looped:
-        h, states, records = x, [], {}
+        h, states, masks, records = x, [], [], {}
         for layer, (name, block) in enumerate(self.named("group").items()):
-            h, records[name] = self._run_layer(name, block, layer, h, context, stack_input=x)
+            key = fold_in(context.key, self.config.layers + layer)
+            mask = drop_sequences(context.mask, self.config.layer_dropout, key)
+            new, records[name] = self._run_layer(
+                name, block, layer, h, context._replace(mask=mask), stack_input=x
+            )
+            h = select_rows(mask, new, h) if self.config.layer_dropout else new
             states.append(h)
-        steps, mask = self.config.steps, context.mask
-        remaining = jnp.broadcast_to(mask.astype(float), (steps, *mask.shape))
+            masks.append(mask)
+        taken = jnp.stack(masks)
         by_step = jnp.stack(states) if context.records_states else None
-        return Looped(h, remaining, jnp.where(mask, steps, 0), (records, by_step), h)
+        return Looped(h, taken.astype(float), taken.sum(0), (records, by_step), h)
 
     def run_coda(self, x: States, context: Context) -> tuple[States, Records]:
         x, records = self.run_once("coda", x, context)
@@ -245,7 +250,8 @@ class Stack(nnx.Module):
         rule, remaining, depth = self.loop.rule, looped.remaining, looped.depth
         by_step = exits = None
         if context.records_states:
-            by_step = _held_once_halted(looped.records[1], depth)
+            last = depth if self.config.tied else context.mask * self.config.steps
+            by_step = _held_once_halted(looped.records[1], last)
         if rule.scores_every_step:
             outputs = jax.lax.map(lambda h: self.run_coda(h, context)[0], by_step)
             exits = Exits(outputs, halting_probability(remaining))
