@@ -26,7 +26,7 @@ STUDIES = next(
 )
 # Where data lies differs between machines, so a trial is known by what the files hold.
 PLACES = tuple(f"data.{key}" for key in (*DATA_FILE_KEYS, "cache"))
-TrainingMeasure = Literal["parameters", "training_minutes", "busiest_expert"]
+TrainingMeasure = Literal["parameters", "training_minutes", "training_macs", "busiest_expert"]
 
 
 class Design(Section):

@@ -101,6 +101,7 @@ def _measure(model: TrainedModel, run: RunFolder, design: Design) -> Row:
     return {
         "parameters": sum(weight.size for weight in model.weights.values()),
         "training_minutes": seconds / 60 if whole else None,
+        "training_macs": sum(record.get("macs", 0) for record in log) if whole else None,
         "busiest_expert": max((max(load) * len(load) for load in loads), default=None),
         "splits": {
             name: {key: x for key, x in found.scores.items() if key not in _LEFT_OUT}

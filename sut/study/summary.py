@@ -32,6 +32,7 @@ _MEASURES = {
     "seconds": ("seconds to score", 1, ".2f"),
     "parameters": ("parameters", 1, _COUNT),
     "training_minutes": ("minutes of training", 1, ".1f"),
+    "training_macs": ("forward MACs of training", 1, _COUNT),
     "busiest_expert": ("load of the busiest expert, over an even share", 1, ".2f"),
 }
 

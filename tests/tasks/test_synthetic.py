@@ -123,6 +123,8 @@ def test_a_study_trains_an_automaton_resumes_and_shares_its_runs(tmp_path, capsy
     row, again = json.loads((tmp_path / "study.json").read_text())
     assert (row["run"], again["splits"]["test4"]["examples"]) == (again["run"], 50)
     assert row["settings"]["data.path"] == "given"
+    each = row["splits"]["test2"]["macs"] / row["splits"]["test2"]["examples"]
+    assert row["training_macs"] > 150 * each
     assert (tmp_path / "study.png").stat().st_size
 
     run = tmp_path / "runs" / row["run"]
