@@ -24,8 +24,8 @@ UPDATES: dict[str, tuple[Any, ...]] = {
     "ut_plain": ("wmt14-ut-base", WMT_BATCH, PLAIN_XLA),
     "transformer": ("wmt14-transformer-base", WMT_BATCH),
     "transformer_plain": ("wmt14-transformer-base", WMT_BATCH, PLAIN_XLA),
-    "logic": ("logic", LOGIC_BATCH),
-    "logic_plain": ("logic", LOGIC_BATCH, PLAIN_XLA),
+    "logic": ("logic-paper", LOGIC_BATCH),
+    "logic_plain": ("logic-paper", LOGIC_BATCH, PLAIN_XLA),
     "language": ("language-base", LANGUAGE_BATCH, "model.halting=false"),
     "language_halting": ("language-base", LANGUAGE_BATCH),
 }

@@ -15,7 +15,7 @@ def run(options: Options, timer: Timer) -> dict[str, Any]:
         return trained.run(options, timer)
     wmt = Workload.of("wmt14-base", WMT_BATCH, options)
     fixed = Workload.of("wmt14-base", WMT_BATCH, options, "model.halting=false")
-    logic = Workload.of("logic", LOGIC_BATCH, options)
+    logic = Workload.of("logic-paper", LOGIC_BATCH, options)
     whole = Workload.of("wmt14-base", WHOLE_BATCH, options)
     halted = wmt.half_halted(Workload.encode, timer)
     savings = {}

@@ -32,11 +32,11 @@ class Job(NamedTuple):
 # A preset's batch has its `train.batch_tokens`, in rows of a length that its data often has.
 JOBS = {
     "logic_quick": Job("logic-quick", (48, 16)),
-    "logic": Job("logic", (32, 32)),
+    "logic": Job("logic-paper", (32, 32)),
     "translate_small": Job("translate-small", (128, 16)),
-    "logic_shape": Job("logic", LOGIC_BATCH),
+    "logic_shape": Job("logic-paper", LOGIC_BATCH),
     "wmt_shape": Job("wmt14-base", WMT_BATCH),
-    "logic_encoder": Job("logic", LOGIC_BATCH, encoder_only=True),
+    "logic_encoder": Job("logic-paper", LOGIC_BATCH, encoder_only=True),
     "wmt_encoder": Job("wmt14-base", WMT_BATCH, encoder_only=True),
 }
 

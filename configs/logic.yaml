@@ -1,31 +1,28 @@
-# Logical inference as the paper poses it: `lhs <sep> rhs` translated to one label token.
-# The steps, experts and window are the paper's. It gives no width or optimiser for this task.
+# A SUT that learns logical inference from the published pairs and their labels alone.
+# docs/results.md gives its scores and time, and says how it departs from the paper's.
+extends: logic-quick
 data:
-  task: logic
+  notation: compact
 model:
-  layout: encoder-decoder
-  width: 128
-  steps: 12
-  norm: pre
-  halting_bias: -3
-  absolute_positions: false
-  attention: {experts: 12, top_k: 4, heads: 2, head_dim: 32, window: 1}
-  feed_forward: {experts: 12, top_k: 4, hidden: 128}
+  width: 96
+  steps: 10
+  dtype: bfloat16
+  attention: {heads: 4}
+  feed_forward: {experts: 6, hidden: 96}
 loss:
-  mim_weight: 0.003
-  act_warmup: 3000
+  act_weight: 0.002
+  act_warmup: 30000
 optimizer:
-  name: muon
   learning_rate: 3e-3
-  schedule: linear
-  warmup: 200
-  weight_decay: 0.1
+  schedule: wsd
+  decay_share: 0.6
 train:
-  updates: 3000
-  batch_tokens: 1024
+  updates: 50000
+  batch_tokens: 1280
   buckets: 3
-  curriculum: 2000
-  log_every: 50
-  validate_every: 500
-  validation_examples: 1000
-  checkpoint_every: 500
+  curriculum: 1500
+  ema: 0.998
+  log_every: 500
+  validate_every: 2000
+  validation_examples: 3000
+  checkpoint_every: 2000

@@ -34,4 +34,4 @@ def diagnose(config: ModelConfig) -> dict[str, Any]:
 
 def usual_preset() -> str:
     """The paper's sizes and type on an accelerator. The reference would be slow on a CPU."""
-    return "wmt14-base" if on_accelerator() else "logic"
+    return "wmt14-base" if on_accelerator() else "logic-paper"

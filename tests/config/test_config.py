@@ -34,8 +34,8 @@ def test_logic_quick_is_a_real_sut():
         assert 1 < layer.top_k < layer.experts
 
 
-def test_logic_has_the_settings_of_the_paper():
-    model = load_config("logic").model
+def test_logic_paper_has_the_settings_of_the_paper():
+    model = load_config("logic-paper").model
     attention, feed_forward = model.attention, model.feed_forward
     assert (model.layout, model.steps, model.threshold) == ("encoder-decoder", 12, 0.999)
     assert (
@@ -84,7 +84,7 @@ def test_overrides_beat_a_file_which_beats_what_it_extends(tmp_path):
 )
 def test_a_bad_override_is_explained(override, message):
     with pytest.raises(UserError) as error:
-        load_config("logic", [override])
+        load_config("logic-paper", [override])
     assert message in str(error.value)
 
 

@@ -215,7 +215,7 @@ def test_on_a_grid_a_score_depends_on_the_offset_along_each_axis():
         (TINY, "model.pair_encoder=siamese", "model.segment_embedding=false"),
         ("sudoku", "model.attention.head_dim=6", "Raise it to 8"),
         (TINY, "loss.extra=correctness", "model.layout=tagger"),
-        ("logic", "model.pair_encoder=siamese", "model.layout=classifier"),
+        ("logic-paper", "model.pair_encoder=siamese", "model.layout=classifier"),
         ("lookup", "model.pair_encoder=siamese", "inputs in two parts"),
         ("lookup", "model.attention.pattern=local", "cannot go with geometric attention"),
     ],
