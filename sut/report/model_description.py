@@ -79,6 +79,7 @@ def departures(run: Run) -> str:
         "no halting": not run["halting"],
         f"the {rule} halting rule": run["halting"] and rule != "stick-breaking",
         "hints in training": config["loss.hint_weight"],
+        "a compact notation": config.get("data.notation") == "compact",
         "no ACT loss": run["halting"] and not config["loss.act_weight"],
         "no MIM loss": run["routers"] and not config["loss.mim_weight"],
         **{_EXTRA_LOSSES.get(name, f"the {name} loss"): True for name in extra},

@@ -274,7 +274,8 @@ def test_tokens_that_tie_with_the_fifth_are_listed_or_counted():
 @pytest.mark.parametrize(
     ("preset", "words"),
     [
-        ("logic", ""),
+        ("logic-paper", ""),
+        ("logic", "a compact notation"),
         ("logic-pretrained", "hints in training and no ACT loss"),
         ("logic-unaided", "crossed pairs in training, a siamese encoder and geometric attention"),
     ],
