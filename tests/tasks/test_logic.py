@@ -176,9 +176,25 @@ def test_compact_notation_joins_negations_and_names_variables_in_order(split, li
     assert task.decode(task.encode(line)) == f"<start> {tokens}"
 
 
-def test_compact_notation_refuses_a_variable_that_training_never_had():
+def test_compact_notation_refuses_a_variable_that_training_never_had(tmp_path):
+    task, line = (
+        logic_task(notation="compact", path=str(tmp_path)),
+        "(a (and b))\t(c (or (d (or e))))",
+    )
     with pytest.raises(UserError, match="has 5 variables"):
-        logic_task(notation="compact").encode("(a (and b))\t(c (or (d (or e))))")
+        task.encode(line)
+    (tmp_path / "test0").write_text(f"#\ta\tb\n#\t{line}")
+    with pytest.raises(UserError, match=r"test0, line 2: .* has 5 variables"):
+        task.prepare()
+
+
+@pytest.mark.parametrize(("notation", "seen"), [("prefix", 1), ("compact", 2)])
+def test_a_pair_with_the_tokens_of_a_training_pair_counts_as_seen(tmp_path, notation, seen):
+    for n in range(7):
+        (tmp_path / f"train{n}").write_text("#\ta\t( not b )" * (n == 1))
+    task = logic_task(notation=notation, path=str(tmp_path))
+    task.provenance = task.provenance_after(None)
+    assert task.seen_in_training(["a\t( not b )", "f\t( not c )", "a\t( not a )"]) == seen
 
 
 def test_only_compact_notation_adds_to_the_vocabulary_of_stored_runs():

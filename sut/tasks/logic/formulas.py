@@ -3,7 +3,6 @@
 import re
 from typing import NamedTuple
 
-from sut.data.lengths import too_long_advice
 from sut.errors import UserError, quote
 
 VARIABLES = ("a", "b", "c", "d", "e", "f")
@@ -58,16 +57,6 @@ def relation(left: Formula, right: Formula) -> str:
     if not both:
         return "^" if either == ALWAYS else "|"
     return "v" if either == ALWAYS else "#"
-
-
-def check_length(left: Formula, right: Formula, limit: int) -> None:
-    """Tokens are counted as written, with the brackets and one separator."""
-    length = left.text.count(" ") + right.text.count(" ") + 3
-    if length > limit:
-        raise UserError(
-            f"the pair that begins {quote(left.text[:40])} is too long: it has {length} tokens, "
-            f"and data.max_length is {limit}. {too_long_advice(length)}"
-        )
 
 
 def split_fields(line: str) -> list[str]:

@@ -3,24 +3,37 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from sut.config import DataConfig
+from sut.data.lengths import too_long_advice
 from sut.errors import UserError, quote
-from sut.tasks.logic.formulas import NEGATED, VARIABLES, VARIABLES_PER_PAIR
+from sut.tasks.logic.formulas import NEGATED, VARIABLES, VARIABLES_PER_PAIR, Formula
 
 _VARIABLE_OF = {form: name for name in VARIABLES for form in (name, NEGATED[name])}
 
 
+def check_pair(left: Formula, right: Formula, config: DataConfig) -> None:
+    """Tokens are counted as written, with the brackets and one separator."""
+    tokens = [*left.text.split(), "<sep>", *right.text.split()]
+    if len(tokens) > config.max_length:
+        raise UserError(
+            f"the pair that begins {quote(left.text[:40])} is too long: it has {len(tokens)} "
+            f"tokens, and data.max_length is {config.max_length}. {too_long_advice(len(tokens))}"
+        )
+    variables = len(set(tokens).intersection(VARIABLES))
+    if config.notation == "compact" and variables > VARIABLES_PER_PAIR:
+        raise UserError(
+            f"the pair that begins {quote(left.text[:40])} has {variables} variables, and "
+            f"data.notation=compact has names for {VARIABLES_PER_PAIR}. Use fewer, or a model "
+            "with another notation."
+        )
+
+
 def write_pair(left: str, right: str, notation: str, pinned: Sequence[str] = ()) -> list[str]:
-    """The tokens of two well-formed formulas. The variables in `pinned` keep their names."""
+    """The tokens of a pair that has been checked. The variables in `pinned` keep their names."""
     tokens = [*_write(left, notation), "<sep>", *_write(right, notation)]
     if notation != "compact":
         return tokens
     used = dict.fromkeys(_VARIABLE_OF[token] for token in tokens if token in _VARIABLE_OF)
-    if len(used) > VARIABLES_PER_PAIR:
-        raise UserError(
-            f"the pair that begins {quote(left[:40])} has {len(used)} variables, and "
-            f"data.notation=compact has names for {VARIABLES_PER_PAIR}. Use fewer, or a model "
-            "with another notation."
-        )
     free = [name for name in used if name not in pinned]
     new_names = dict(zip(free, free_names(notation, pinned), strict=False))
     new_names |= {NEGATED[old]: NEGATED[new] for old, new in new_names.items()}

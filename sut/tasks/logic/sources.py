@@ -6,8 +6,9 @@ from pathlib import Path
 from sut.config import DataConfig
 from sut.errors import LineError, UserError, quote
 from sut.system.text import read_text
-from sut.tasks.logic.formulas import LABELS, Pair, check_length, parse, split_fields
+from sut.tasks.logic.formulas import LABELS, Pair, parse, split_fields
 from sut.tasks.logic.generator import generate_pairs
+from sut.tasks.logic.notations import check_pair
 
 MAX_OPERATORS = 12  # The last file also holds the pairs with more.
 MAX_TRAINING_OPERATORS = 6
@@ -15,9 +16,8 @@ TEST_PERCENT = 15
 
 
 class PublishedFiles:
-    def __init__(self, folder: Path, max_length: int) -> None:
-        self.folder = folder
-        self.max_length = max_length
+    def __init__(self, folder: Path, config: DataConfig) -> None:
+        self.folder, self.config = folder, config
         self._parse = lru_cache(maxsize=2**16)(parse)  # Short formulas recur very often.
 
     def pairs(self, part: str, operators: int) -> list[Pair]:
@@ -45,7 +45,7 @@ class PublishedFiles:
                 "between them. Correct the line, or remove it if it is a title or a header."
             )
         left, right = self._parse(fields[1]), self._parse(fields[2])
-        check_length(left, right, self.max_length)
+        check_pair(left, right, self.config)
         return Pair(fields[0].lower(), left, right)
 
 
@@ -62,6 +62,6 @@ class GeneratedFiles:
     def _by_operators(self) -> list[list[Pair]]:
         groups: list[list[Pair]] = [[] for _ in range(MAX_OPERATORS + 1)]
         for pair in generate_pairs(self.config.generated_pairs, self.config.seed):
-            check_length(pair.left, pair.right, self.config.max_length)
+            check_pair(pair.left, pair.right, self.config)
             groups[min(pair.operators, MAX_OPERATORS)].append(pair)
         return groups

@@ -28,12 +28,11 @@ from sut.tasks.logic.formulas import (
     NEGATED,
     TOKENS,
     Pair,
-    check_length,
     parse,
     split_fields,
 )
 from sut.tasks.logic.hints import HINT_BITS, HintLoss
-from sut.tasks.logic.notations import free_names, write_pair
+from sut.tasks.logic.notations import check_pair, free_names, write_pair
 from sut.tasks.logic.sources import (
     MAX_OPERATORS,
     MAX_TRAINING_OPERATORS,
@@ -101,7 +100,7 @@ class LogicTask(Task):
     def files(self) -> GeneratedFiles | PublishedFiles:
         if self.config.path is None:
             return GeneratedFiles(self.config)
-        return PublishedFiles(local_copy(self.config.path), self.config.max_length)
+        return PublishedFiles(local_copy(self.config.path), self.config)
 
     def prepare(self) -> dict[str, Any]:
         for split in self.test_splits:  # A fault must show now, and not after hours of training.
@@ -131,13 +130,19 @@ class LogicTask(Task):
     @cached_property
     def example_keys(self) -> Keys:
         """Of each pair of the training files, with those that are held out."""
-        return self.input_keys(map(_as_input, self._short_pairs))
+        return hashed(_as_input(pair).encode() for pair in self._short_pairs)
 
     def training_keys(self, examples: Examples | None) -> Keys:
-        return self.example_keys[~self._is_held_out]
+        keys = self.example_keys[~self._is_held_out]
+        if self.config.notation != "compact":
+            return keys
+        return np.union1d(keys, self.input_keys(map(_as_input, self.pairs("train"))))
 
     def input_keys(self, inputs: Iterable[str]) -> Keys:
-        return hashed(map(str.encode, inputs))
+        """Compact notation writes alike the pairs that differ only in their variables' names."""
+        if self.config.notation != "compact":
+            return hashed(map(str.encode, inputs))
+        return hashed(bytes(self._ids(*line.split("\t"))) for line in inputs)
 
     def augment(self, batch: Batch, rng: np.random.Generator) -> Batch:
         """Rename the variables, and swap the two formulas half of the time."""
@@ -152,7 +157,7 @@ class LogicTask(Task):
         if len(fields) != 2:
             raise UserError(f"{quote(line)} is not two formulas. Write lhs, a tab, then rhs.")
         left, right = parse(fields[0]), parse(fields[1])
-        check_length(left, right, self.config.max_length)
+        check_pair(left, right, self.config)
         return self._ids(left.text, right.text)
 
     def encode_target(self, line: str) -> list[int]:
