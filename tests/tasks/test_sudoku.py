@@ -29,6 +29,13 @@ def test_symmetries_and_extra_givens_keep_the_rules(seed, most):
     assert len(set(map(as_text, solutions))) == 4
 
 
+def test_the_spelling_of_a_grid_changes_neither_its_key_nor_its_score(puzzles):
+    task, puzzle, answer = task_of(puzzles), "1" + "." * 80, as_text(SOLVED)
+    keys = task.input_keys([puzzle, puzzle.replace(".", "0"), " ".join(puzzle), puzzle[::-1]])
+    assert keys[0] == keys[1] == keys[2] != keys[3]
+    assert task.score([" ".join(answer)], [answer])["accuracy"] == 1
+
+
 def test_augmentation_moves_a_given_to_any_cell_and_digit_and_leaves_empty_rows(puzzles):
     task = task_of(puzzles, "data.sudoku.extra_givens=0")
     pair = task.encode_pairs(["1" + "." * 80] * 999, [as_text(SOLVED)] * 999)

@@ -1,7 +1,7 @@
 """The Sudoku task, on files in the layout of Sudoku-Extreme (Wang et al., 2025)."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -15,7 +15,7 @@ from sut.config import Config, DataConfig
 from sut.config.part_settings import SudokuSettings
 from sut.data.batching import Batch
 from sut.data.corpus import Share, Written, plain_or_gzipped
-from sut.data.provenance import Layout
+from sut.data.provenance import Keys, Layout
 from sut.data.tables import Table
 from sut.data.word_vocabulary import WordVocabulary
 from sut.errors import UserError
@@ -88,6 +88,9 @@ class SudokuTask(TaggingTask):
             return super().corpus(split)
         return Share(self.read("test"), self._sources == split)
 
+    def input_keys(self, inputs: Iterable[str]) -> Keys:
+        return super().input_keys("".join(self._split(x)).replace("0", ".") for x in inputs)
+
     def encode(self, line: str) -> list[int]:
         return (read_grids([line])[0] + _BLANK).tolist()
 
@@ -118,6 +121,9 @@ class SudokuTask(TaggingTask):
             difficulty=Difficulty("blanks", lambda line: int((read_grids([line]) == 0).sum())),
             board=Board(columns=9, box=3),
         )
+
+    def _split(self, answer: str) -> list[str]:
+        return list("".join(answer.split()))
 
     @cached_property
     def _sources(self) -> Shaped[np.ndarray, " puzzles"]:
