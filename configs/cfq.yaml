@@ -3,6 +3,7 @@
 data:
   task: cfq
   vocabulary_size: 512
+  cfq: {commas: false}
 model:
   width: 512
   steps: 8

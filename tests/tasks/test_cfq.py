@@ -117,6 +117,13 @@ def test_a_title_or_a_header_is_named(tmp_path, faulty, row, message):
         cfq_task(tmp_path, f"data.path={tmp_path}").prepare()
 
 
+def test_a_query_that_needs_its_commas_is_refused_without_them(tmp_path):
+    for name in ("train", "dev", "test"):
+        (tmp_path / f"{name}.tsv").write_text("Who\t" + query("?who edit M1", "?who write M1"))
+    with pytest.raises(UserError, match=r"pair 1: .* Set data\.cfq\.commas=true"):
+        cfq_task(tmp_path, f"data.path={tmp_path}").prepare()
+
+
 def test_a_damaged_archive_is_refused(tmp_path):
     archive = write_cfq_archive(tmp_path, {split: [RAW] for split in ("train", "valid", "test")})
     archive.write_bytes(archive.read_bytes()[:200])

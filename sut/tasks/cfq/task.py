@@ -179,4 +179,12 @@ def _grouped(text: str, commas: bool) -> str:
             f"{quote(text)} is not a query of the form SELECT ... {{ ... }}. "
             "Correct it, or remove the line if it is a header."
         )
-    return group(query) if commas else group(query).replace(" , ", " ")
+    grouped = group(query)
+    if commas:
+        return grouped
+    if with_commas(short := grouped.replace(" , ", " ")) != grouped:
+        raise UserError(
+            f"{quote(text)} would be ambiguous without commas, since its entities and variables "
+            "are not named as CFQ's are. Set data.cfq.commas=true."
+        )
+    return short
