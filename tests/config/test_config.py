@@ -52,7 +52,7 @@ def test_logic_paper_has_the_settings_of_the_paper():
 
 
 def test_overrides_beat_a_file_which_beats_what_it_extends(tmp_path):
-    text = "extends: logic\nmodel:\n  steps: 7\n  width: 24\noptimizer.learning_rate: 1e-3\n"
+    text = "extends: logic-paper\nmodel:\n  steps: 7\n  width: 24\noptimizer.learning_rate: 1e-3\n"
     (tmp_path / "mine.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     config = load_config(tmp_path / "mine.yaml", ["model.width=32", "optimizer.clip_norm=null"])
     assert (config.model.steps, config.model.width, config.model.attention.experts) == (7, 32, 12)

@@ -127,7 +127,9 @@ def test_a_damaged_checkpoint_and_a_later_format_are_named(run, refused):
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
 def test_the_stored_names_and_shapes_of_format_1(optimizer, request):
     """If this fails, stored runs no longer open: raise the format version and migrate them."""
-    config = load_config("logic-paper", ["model.segment_embedding=true", f"optimizer.name={optimizer}"])
+    config = load_config(
+        "logic-paper", ["model.segment_embedding=true", f"optimizer.name={optimizer}"]
+    )
     state = TrainStep(config, make_task(config).symbols).state_shapes()
     expected = json.loads(request.path.with_name("format_1.json").read_text())
     assert {name: list(x.shape) for name, x in state.weights.items()} == expected["weights"]
