@@ -10,7 +10,8 @@ data:
 model:
   layout: classifier
   width: 64
-  steps: 14
+  steps: 16
+  dropout: 0.1
   halting: false
   absolute_positions: false
   gate: copy-gate
@@ -28,6 +29,6 @@ train:
   buckets: 1
   curriculum: 500
   depth: uniform
-  uniform: {least: 6, most: 12}
+  uniform: {least: 8, most: 16}
   log_every: 250
   validate_every: 500

@@ -1,5 +1,6 @@
-title: Table lookup, with one part taken away or added
+title: Table lookup without dropout, with one part taken away or added
 config: lookup
+settings: model.dropout=0 model.steps=14 train.uniform.least=6 train.uniform.most=12
 arms:
   as it is: ""
   as it is, 48 steps: ""
