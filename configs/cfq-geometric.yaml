@@ -2,8 +2,9 @@
 extends: cfq-small
 model:
   dropout: 0.1
+  dtype: bfloat16
   attention: {positions: geometric}
 train:
-  updates: 11000
+  updates: 12000
   validate_every: 1000
   validation_examples: 1000

@@ -1,8 +1,10 @@
-title: CFQ with geometric attention, tied and untied
+title: CFQ, by the tokens of training
 config: cfq-geometric
 needs: [data.path]
 arms:
-  UT with halting: ""
-  Transformer: model.tied=false model.halting=false
+  2M, with commas: train.updates=1000 data.cfq.commas=true
+  2M: train.updates=1000
+  6M: train.updates=3000
+  25M: ""
 splits: [valid, test]
-measures: [accuracy, mean_depth, parameters, training_minutes]
+measures: [accuracy, mean_depth, training_minutes]
