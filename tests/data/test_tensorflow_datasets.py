@@ -25,7 +25,7 @@ VALID = [*ODD, *numbered("valid", 20)]
 TEST = [*ODD, ('"R&D" <b>', "&amp;lt; cut&copy"), *numbered("test", 20)]
 CFQ = {
     split: [
-        (f"Did M{n}'s {split} win", f"SELECT count(*) WHERE {{\nM{n} a ns:{split} .\nM0 a M1\n}}")
+        (f"Did M{n}'s {split} win", f"SELECT count(*) WHERE {{\nM{n} a ns:{split} .\nM0 b M1\n}}")
         for n in range(5)
     ]
     for split in ("train", "valid", "test")
