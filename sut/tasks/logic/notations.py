@@ -13,14 +13,16 @@ _VARIABLE_OF = {form: name for name in VARIABLES for form in (name, NEGATED[name
 
 def check_pair(left: Formula, right: Formula, config: DataConfig) -> None:
     """Tokens are counted as written, with the brackets and one separator."""
-    tokens = [*left.text.split(), "<sep>", *right.text.split()]
-    if len(tokens) > config.max_length:
+    length = left.text.count(" ") + right.text.count(" ") + 3
+    if length > config.max_length:
         raise UserError(
-            f"the pair that begins {quote(left.text[:40])} is too long: it has {len(tokens)} "
-            f"tokens, and data.max_length is {config.max_length}. {too_long_advice(len(tokens))}"
+            f"the pair that begins {quote(left.text[:40])} is too long: it has {length} "
+            f"tokens, and data.max_length is {config.max_length}. {too_long_advice(length)}"
         )
-    variables = len(set(tokens).intersection(VARIABLES))
-    if config.notation == "compact" and variables > VARIABLES_PER_PAIR:
+    if config.notation != "compact":
+        return
+    variables = len({*left.text.split(), *right.text.split()}.intersection(VARIABLES))
+    if variables > VARIABLES_PER_PAIR:
         raise UserError(
             f"the pair that begins {quote(left.text[:40])} has {variables} variables, and "
             f"data.notation=compact has names for {VARIABLES_PER_PAIR}. Use fewer, or a model "
