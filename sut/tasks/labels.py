@@ -110,8 +110,8 @@ class LabellingTask(Seq2SeqTask):
         return number
 
     @property
-    def _reading(self) -> dict[str, Any]:
-        return super()._reading | {"labels": self.labels, "texts": self._texts}
+    def _cache_inputs(self) -> dict[str, Any]:
+        return super()._cache_inputs | {"labels": self.labels, "texts": self._texts}
 
     @cached_property
     def _numbers(self) -> dict[str, int]:

@@ -64,7 +64,7 @@ class LanguageTask(LanguageModelTask):
     def _preparation(self) -> Preparation:
         corpus = self.training_corpus()
         field = self.text_field if any(map(has_records, corpus.files)) else None
-        return Preparation(corpus, self.config, held_out=self._share, text_field=field)
+        return Preparation(corpus, self.config, text_field=field, **self._cache_inputs)
 
     def describe(self) -> Description:
         return replace(

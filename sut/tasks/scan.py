@@ -67,5 +67,5 @@ class ScanTask(Seq2SeqTask):
         return self.config.settings_of(type(self)).cutoff
 
     @property
-    def _reading(self) -> dict[str, Any]:
-        return super()._reading | {"cutoff": self._cutoff}
+    def _cache_inputs(self) -> dict[str, Any]:
+        return super()._cache_inputs | {"cutoff": self._cutoff}

@@ -123,12 +123,12 @@ class Seq2SeqTask(TextTask):
     @cached_property
     def _preparation(self) -> Preparation:
         return Preparation(
-            self.training_corpus(), self.config, self._tables.digests, **self._reading
+            self.training_corpus(), self.config, self._tables.digests, **self._cache_inputs
         )
 
     @property
-    def _reading(self) -> dict[str, Any]:
-        return self._tables.reading | {"held_out": self._share}
+    def _cache_inputs(self) -> dict[str, Any]:
+        return self._tables.reading | super()._cache_inputs
 
     @cached_property
     def _training(self) -> tuple[Examples, dict[str, Any]]:

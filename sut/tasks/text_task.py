@@ -267,13 +267,13 @@ class TextTask(Task):
         return held_out_examples(self.example_keys, self.valid_fraction, self.provenance, origin)
 
     @property
-    def _share(self) -> str | None:
-        """For the names of prepared data."""
-        return checksum(self._is_held_out) if self.valid_fraction else None
+    def _cache_inputs(self) -> dict[str, Any]:
+        """What decides the training pairs besides their files, for the names of prepared data."""
+        return {"held_out": checksum(self._is_held_out) if self.valid_fraction else None}
 
     @cached_property
     def _preparation(self) -> Preparation:
-        return Preparation(self.training_corpus(), self.config, held_out=self._share)
+        return Preparation(self.training_corpus(), self.config, **self._cache_inputs)
 
     @cached_property
     def _training(self) -> tuple[Examples, dict[str, Any]]:

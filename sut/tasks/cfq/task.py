@@ -23,7 +23,6 @@ from sut.data.corpus import (
     stored_pairs,
 )
 from sut.data.digests import digest
-from sut.data.preparation import Preparation
 from sut.data.provenance import Keys
 from sut.errors import UserError, quote
 from sut.system.remote import local_copy
@@ -136,10 +135,9 @@ class CfqTask(TextTask):
     def _commas(self) -> bool:
         return self.config.settings_of(type(self)).commas
 
-    @cached_property
-    def _preparation(self) -> Preparation:
-        spelling = None if self._commas else "without commas"
-        return Preparation(self.training_corpus(), self.config, queries=spelling)
+    @property
+    def _cache_inputs(self) -> dict[str, Any]:
+        return super()._cache_inputs | {"queries": None if self._commas else "without commas"}
 
     @cached_property
     def _entities(self) -> list[int]:
