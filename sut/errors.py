@@ -28,7 +28,7 @@ class ResourceError(Exception):
 
 
 class DivergedError(Exception):
-    """Training produced a loss, a gradient or a weight that is not finite."""
+    """A loss, a gradient, a weight or an answer's probability is not finite."""
 
 
 class CheckFailedError(Exception):

@@ -27,6 +27,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if rest and arguments.function in ("theory", "presets", "import_model"):
         parser.error(f"unexpected {rest[0]!r}")
     arguments.overrides = [*arguments.overrides, *rest]
+    if arguments.function == "predict" and any("=" not in word for word in arguments.overrides):
+        parser.error("predict reads its inputs from stdin, as in: echo INPUT | sut predict RUN")
     if arguments.function == "doctor" and "=" in (arguments.config or ""):
         arguments.config, arguments.overrides = None, [arguments.config, *arguments.overrides]
     if arguments.function in (

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from sut.data.examples import Indices, Sequences
+from sut.errors import DivergedError
 from sut.inference.recording import Recording
 from sut.inference.stops import before_stop
 from sut.model import PADDING
@@ -47,6 +48,15 @@ def answer_text(codec: Codec, source: list[int], tokens: list[int], stops: Seque
     if stops and tokens and not text.endswith(" ") and codec.token_bytes()[tokens[-1]] == b" ":
         return before_stop(f"{text} ", stops)[: len(text)]
     return before_stop(text, stops)
+
+
+def require_finite(log_probability: Float[np.ndarray | Array, " batch"]) -> None:
+    """Of chosen answers. Logits of NaN would otherwise give the first label, or no text."""
+    if not np.isfinite(log_probability).all():
+        raise DivergedError(
+            "the model's output is not finite, so it has no answer. Its states may have "
+            "overflowed: try fewer steps, model.dtype=float32, or another checkpoint."
+        )
 
 
 def without_blanks(inputs: Sequence[list[int]]) -> tuple[Indices, Sequences]:

@@ -15,7 +15,7 @@ from sut.config import DecodeConfig
 from sut.data.batching import inference_batches
 from sut.data.examples import Indices, Sequences
 from sut.doctor.fallback import compiled
-from sut.inference.answers import Alternatives, Answers, without_blanks
+from sut.inference.answers import Alternatives, Answers, require_finite, without_blanks
 from sut.inference.cache_memory import slots_that_fit
 from sut.inference.next_tokens import Rules
 from sut.inference.sampling import Sampling, Seeds
@@ -78,6 +78,7 @@ class Generator:
             start = time.perf_counter()
             (last,) = deque(run(_ROUNDS_PER_CALL), maxlen=1)
             best, depths, truncated, searched, nbest = jax.tree.map(lambda x: x[rows], last.found)  # noqa: B023
+            require_finite(best.log_probability)
             encoder = {} if depths is None else {"encoder": depths}
             yield Answers(
                 places[members],
@@ -97,6 +98,8 @@ class Generator:
         queue, _ = self._queue([prompt], np.array([request.seeds(prompt)]), slots, length)
         rules = self._rules(request.decode, [prompt])
         for now in self._runner(request, rules, queue, slots)(1):
+            if now.is_done.all():
+                require_finite(now.found.best.log_probability[:1])
             tokens = now.found.best.tokens[0] if now.is_done.all() else now.settled[0]
             yield tokens[tokens != PADDING].tolist(), bool(now.found.truncated[0])
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sut.config import DecodeConfig
 from sut.data.examples import Indices, Sequences
-from sut.inference.answers import Alternatives, Answers, without_blanks
+from sut.inference.answers import Alternatives, Answers, require_finite, without_blanks
 from sut.inference.programs import Batched, Programs
 from sut.inference.recording import Recording, record
 from sut.inference.sampling import Seeds, sample
@@ -120,6 +120,7 @@ class Predictor:
 
 def _answers(batches: Iterator[Batched], places: Indices) -> Iterator[Answers]:
     for members, found, seconds in batches:
+        require_finite(found.log_probability)
         yield Answers(members=places[members], seconds=seconds, **found._asdict())
 
 

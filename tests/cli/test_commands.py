@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sut
+from sut.errors import DivergedError
 from sut.system.text import stream_lines
 from sut.tasks.logic.formulas import LABELS
 from tests.support import TINY
@@ -63,6 +64,17 @@ def test_eval_prints_every_split_and_takes_more_steps(finished_run, command):
     rows = {line.split()[0]: line.split() for line in result.out.splitlines()[2:]}
     assert list(rows) == ["valid", *(f"test{n}" for n in range(13))]
     assert (rows["test7"][5], rows["test7"][7], rows["test7"][-1]) == ("5.00", "0%", "0")
+
+
+def test_an_input_given_as_an_argument_is_pointed_to_stdin(refused):
+    assert "inputs from stdin" in refused("predict", "sudoku-pretrained", "53..7....")
+
+
+def test_a_classifier_whose_logits_are_not_finite_gives_no_label(finished_run):
+    model = sut.load(finished_run)
+    broken = model.with_weights({name: x * np.nan for name, x in model.weights.items()}, [1])
+    with pytest.raises(DivergedError, match="not finite"):
+        broken.predict(["a\tb"])
 
 
 def test_predict_answers_each_line_in_order(finished_run, command):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import sut
 from sut.config.files import load_config
 from sut.data.pretrained_vocabulary import PretrainedVocabulary
+from sut.errors import DivergedError
 from sut.inference import stops
 from sut.inference.answers import answer_text
 from sut.inference.streaming import pieces
@@ -121,6 +122,15 @@ def test_a_stream_gives_what_generate_gives_while_it_is_made(trained, settings):
     found = [list(trained.stream(prompt, **settings)) for prompt in PROMPTS]
     assert max(map(len, found)) > 3
     assert ["".join(x) for x in found] == [trained.generate([x], **settings)[0] for x in PROMPTS]
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0, "beam": 3}])
+def test_logits_that_are_not_finite_give_an_error_and_no_empty_answer(trained, settings):
+    broken = trained.with_weights({name: x * np.nan for name, x in trained.weights.items()}, [1])
+    with pytest.raises(DivergedError, match="not finite"):
+        broken.generate(PROMPTS, **settings)
+    with pytest.raises(DivergedError, match="not finite"):
+        list(broken.stream(PROMPTS[0], **settings))
 
 
 def test_a_stop_string_ends_the_work_and_is_left_out(trained):
