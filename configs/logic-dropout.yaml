@@ -1,0 +1,13 @@
+# The second stage of the best recipe from labels alone. docs/tasks.md gives the commands of both.
+extends: logic
+model:
+  dropout: 0.05
+loss:
+  act_weight: 0.0015
+  act_warmup: 0
+optimizer:
+  schedule: linear
+train:
+  updates: 26000
+  curriculum: 0
+  seed: 1
