@@ -6,5 +6,6 @@ arms:
   2M: train.updates=1000
   6M: train.updates=3000
   25M: ""
+  50M, tuned: train.updates=24000 train.buckets=4 optimizer.weight_decay=0.25 decode.beam=4
 splits: [valid, test]
 measures: [accuracy, mean_depth, training_minutes]
