@@ -51,7 +51,7 @@ def answer_text(codec: Codec, source: list[int], tokens: list[int], stops: Seque
 
 
 def require_finite(log_probability: Float[np.ndarray | Array, " batch"]) -> None:
-    """Of chosen answers. Logits of NaN would otherwise give the first label, or no text."""
+    """Logits of NaN would otherwise give the first label, or no text."""
     if not np.isfinite(log_probability).all():
         raise DivergedError(
             "the model's output is not finite, so it has no answer. Its states may have "

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sut.config import Config
 from sut.data.examples import Sequences
+from sut.inference.answers import require_finite
 from sut.inference.likelihood import Likelihoods
 from sut.inference.programs import Programs
 from sut.inference.trained import TrainedModel
@@ -62,6 +63,7 @@ class ContinuationScorer:
                 for operation, whole, part in zip(combine, found, results, strict=True):
                     operation.at(whole, np.take(owners, members), part)
                 advance(len(members))
+        require_finite(found.log_probability)
         return found
 
     def _forward(

@@ -1,5 +1,6 @@
 """Scoring weights on the validation data, and ranking them."""
 
+import math
 from numbers import Real
 from typing import NamedTuple
 
@@ -39,6 +40,8 @@ class Validator:
             "loss": -log_p / tokens,
             "mean_depth": float(found.steps.sum() / found.tokens.sum()),
         }
+        if not math.isfinite(log_p):  # The trainer reports this, and there is no answer to score.
+            return Validated(scores, [])
         own = {}
         if self.task.scored_by_likelihood:
             own = self.task.score_likelihood(log_p, tokens, self._split.inputs)

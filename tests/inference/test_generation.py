@@ -12,6 +12,7 @@ from sut.data.pretrained_vocabulary import PretrainedVocabulary
 from sut.errors import DivergedError
 from sut.inference import stops
 from sut.inference.answers import answer_text
+from sut.inference.continuations import ContinuationScorer
 from sut.inference.streaming import pieces
 from sut.model.weights import weights_of
 from sut.tasks import make_task
@@ -131,6 +132,12 @@ def test_logits_that_are_not_finite_give_an_error_and_no_empty_answer(trained, s
         broken.generate(PROMPTS, **settings)
     with pytest.raises(DivergedError, match="not finite"):
         list(broken.stream(PROMPTS[0], **settings))
+
+
+def test_continuations_are_not_ranked_by_likelihoods_that_are_not_finite(trained):
+    broken = trained.with_weights({name: x * np.nan for name, x in trained.weights.items()}, [1])
+    with pytest.raises(DivergedError, match="not finite"):
+        ContinuationScorer(broken)([([5], [6, 7])])
 
 
 def test_a_stop_string_ends_the_work_and_is_left_out(trained):

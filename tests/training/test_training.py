@@ -83,6 +83,15 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(run,
     jax.tree.map(np.testing.assert_array_equal, after, before)
 
 
+def test_validation_by_answers_leaves_a_non_finite_loss_for_the_trainer_to_report(
+    finished_run, tmp_path
+):
+    broken = {name: x * np.nan for name, x in sut.load(finished_run).weights.items()}
+    config = load_config(TINY, ["train.best_metric=accuracy"])
+    with claimed_trainer(config, RunFolder(tmp_path / "run")) as trainer:
+        assert np.isnan(trainer.validator(broken).scores["loss"])
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
