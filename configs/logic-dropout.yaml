@@ -1,4 +1,5 @@
-# The second stage of the best recipe from labels alone. docs/tasks.md gives the commands of both.
+# The second stage of the best recipe from labels alone.
+# It needs train.init_from, and docs/tasks.md gives the commands of both stages.
 extends: logic
 model:
   dropout: 0.05
