@@ -100,7 +100,9 @@ class Generator:
         for now in self._runner(request, rules, queue, slots)(1):
             if now.is_done.all():
                 require_finite(now.found.best.log_probability[:1])
-            tokens = now.found.best.tokens[0] if now.is_done.all() else now.settled[0]
+                tokens = now.found.best.tokens[0]
+            else:
+                tokens = now.settled[0]
             yield tokens[tokens != PADDING].tolist(), bool(now.found.truncated[0])
 
     def _batches(
