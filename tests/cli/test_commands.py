@@ -128,7 +128,7 @@ def test_a_bad_input_is_named_with_its_line(finished_run, command, stdin, messag
 
 def test_mistakes_get_one_clear_message(finished_run, refused, tmp_path):
     missing = tmp_path / "missing"
-    assert "logic, logic-dropout, logic-paper" in refused("train", "logic-fast")
+    assert "logic, logic-dropout, logic-paper, logic-pretrained" in refused("train", "logic-fast")
     assert "cannot find" in refused("train", TINY, f"data.path={missing}", "--out", tmp_path / "r")
     assert "is not a run" in refused("eval", missing)
     assert "no split 'test13'" in refused("eval", finished_run, "--split", "test13")
